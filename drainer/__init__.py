@@ -1,0 +1,1 @@
+"""drainer holds a pod's termination until every HAProxy replica has drained it."""
