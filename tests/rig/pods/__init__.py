@@ -1,0 +1,1 @@
+"""Programs that run inside pods. They may import only the standard library and tests.rig.dialects."""
