@@ -1,0 +1,128 @@
+"""Where one HAProxy worker's sessions really go.
+
+HAProxy counts sessions by slot, and the ingress controllers hand slots from pod to pod while sessions
+are open. So a slot's counter may include *strays*: sessions to an address that the slot no longer has.
+The ledger remembers each slot's former addresses, and picks the cheapest reading that is still right:
+
+- One possible owner: the counter is that owner's.
+- Several: one session dump lists the strays. No more can arise, so later polls only look those up.
+- In *doubt*, as the slot may have had an address that no poll saw (the first sight of it, or sessions
+  arrived around a change): the same dump, but only in a *census*, which each new drain asks for once.
+
+A poll is `absorb`, then `to_dump` and `absorb_dump`, then `to_look_up` and `absorb_look_up`.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from drainer.core.servers import Address, Server, Session, SlotKey, Stat, Target
+
+# A connect retry hides from every counter for 1 s; the rest is margin.
+SETTLE = 1.2
+
+
+@dataclass(slots=True)
+class Slot:
+    server: Server
+    changed_at: float
+    doubt: bool = True
+    former: frozenset[Address] = frozenset()
+    strays: list[Session] | None = None  # None until a dump since the last change
+    reused_before: int = 0  # `server.reused` when the slot last had another address
+
+    @property
+    def owners(self) -> frozenset[Address]:
+        address = self.server.address
+        return self.former if address.placeholder else self.former | {address}
+
+    def sessions(self, target: Target) -> int:
+        server = self.server
+        if self.strays is None:
+            return server.load
+        if server.address in target:
+            # Strays were looked up after the counter was read, so this errs on the high side.
+            elsewhere = sum(1 for s in self.strays if s.address is not None and s.address not in target)
+            return max(server.load - elsewhere, 0)
+        return sum(1 for s in self.strays if s.address is None or s.address in target)
+
+
+@dataclass(slots=True)
+class Ledger:
+    slots: dict[SlotKey, Slot] = field(default_factory=dict)
+    queues: dict[str, int] = field(default_factory=dict)  # requests that wait for any server of a backend
+    _by_ip: dict[str, list[Slot]] | None = None
+
+    def absorb(self, stat: Stat, at: float, *, whole: bool) -> None:
+        """Take in server rows: all of them, or those of some backends."""
+        slots: dict[SlotKey, Slot] = {} if whole else self.slots
+        for server in stat.servers:
+            key = server.key
+            slot = self.slots.get(key)
+            if slot is None:
+                slot = Slot(server, at)
+                self._by_ip = None
+            elif slot.doubt or slot.former or server != slot.server:
+                self._advance(slot, server, at)
+            slots[key] = slot
+        if len(slots) != len(self.slots):
+            self._by_ip = None
+        self.slots = slots
+        self.queues.update((backend.name, backend.queued) for backend in stat.backends)
+
+    def _advance(self, slot: Slot, server: Server, at: float) -> None:
+        before, slot.server = slot.server, server
+        arrived = server.arrivals != before.arrivals
+        if server.address != before.address:
+            if not before.address.placeholder:
+                slot.former |= {before.address}
+            slot.reused_before = before.reused
+            slot.changed_at, slot.strays, slot.doubt = at, None, slot.doubt or arrived
+            self._by_ip = None
+        elif arrived and server.address.placeholder:
+            slot.changed_at, slot.strays, slot.doubt = at, None, True
+        elif at - slot.changed_at >= SETTLE and (slot.strays == [] or not (server.load or before.load)):
+            if slot.former:
+                self._by_ip = None
+            slot.doubt, slot.former, slot.strays = False, frozenset(), None
+
+    def of(self, target: Target) -> Iterator[Slot]:
+        """The slots that have the target's address, or may still hold sessions to it."""
+        if self._by_ip is None:
+            self._by_ip = defaultdict(list)
+            for slot in self.slots.values():
+                for ip in {owner.ip for owner in slot.owners}:
+                    self._by_ip[ip].append(slot)
+        for ip in target.ips:
+            for slot in self._by_ip.get(ip, ()):
+                if target.ports is None or any(owner in target for owner in slot.owners):
+                    yield slot
+
+    def to_dump(self, targets: Iterable[Target], *, census: bool) -> set[SlotKey]:
+        wanted = [slot for target in targets for slot in self.of(target) if len(slot.owners) > 1]
+        if census:
+            wanted += [slot for slot in self.slots.values() if slot.doubt]
+        return {slot.server.key for slot in wanted if slot.strays is None and slot.server.load}
+
+    def absorb_dump(self, keys: set[SlotKey], sessions: Iterable[Session]) -> None:
+        """Take in every session of these slots."""
+        strays: dict[SlotKey, list[Session]] = {key: [] for key in keys}
+        for session in sessions:
+            if session.key in strays and session.address != self.slots[session.key].server.address:
+                strays[session.key].append(session)
+        for key, found in strays.items():
+            slot = self.slots[key]
+            slot.former |= {s.address for s in found if s.address and not s.address.placeholder}
+            # With no other owner, a session that has yet to connect can only go to the present one.
+            slot.doubt, slot.strays = False, found if slot.former else None
+        self._by_ip = None
+
+    def to_look_up(self, targets: Iterable[Target]) -> set[Session]:
+        return {stray for target in targets for slot in self.of(target) for stray in slot.strays or ()}
+
+    def absorb_look_up(self, asked: set[Session], alive: Iterable[Session]) -> None:
+        current = {(session.serial, session.key): session for session in alive}
+        for key in {session.key for session in asked}:
+            slot = self.slots[key]
+            found = (current.get((stray.serial, key)) for stray in slot.strays or ())
+            slot.strays = [s for s in found if s is not None and s.address != slot.server.address]

@@ -1,0 +1,37 @@
+"""Every name that drainer writes to or reads from a cluster. Running pods depend on these."""
+
+PREFIX = "drainer.io/"
+
+# Set by users.
+DRAIN_TIMEOUT = PREFIX + "drainTimeout"
+MIN_DRAIN = PREFIX + "minDrain"
+KEEP_STATUS = PREFIX + "keepStatus"
+
+# Set by drainer.
+FINALIZER = PREFIX + "drain"
+MARK = PREFIX + "pod"
+ARMED = "armed"
+HELD = "held"
+HOLD = PREFIX + "hold"
+STATUS_KEPT = PREFIX + "statusKept"
+CLASS_CHANGED = PREFIX + "classChanged"
+
+# The injected init container. A pod's spec cannot change, so its environment is the arming record.
+GATE = "drainer-gate"
+ENV_TIMEOUT = "DRAINER_TIMEOUT"
+ENV_MIN_DRAIN = "DRAINER_MIN_DRAIN"
+ENV_GRACE = "DRAINER_GRACE"
+
+# Event reasons.
+DRAIN_STARTED = "DrainStarted"
+DRAINED = "Drained"
+DRAIN_TIMED_OUT = "DrainTimedOut"
+DRAIN_SKIPPED = "DrainSkipped"
+DRAIN_OBSERVED = "DrainObserved"
+STOP_DELAYED = "StopDelayed"
+BACKEND_DRIFT = "BackendDrift"
+DRIFT_REPAIRED = "DriftRepaired"
+DRIFT_REPAIR_FAILED = "DriftRepairFailed"
+INGRESS_STATUS_KEPT = "IngressStatusKept"
+INGRESS_STATUS_CLEARED = "IngressStatusCleared"
+INGRESS_STATUS_UNVERIFIED = "IngressStatusUnverified"

@@ -1,0 +1,179 @@
+"""A pod as drainer keeps it, and the records that drainer puts on it."""
+
+import math
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pydantic import Field, FiniteFloat, ValidationError
+
+from drainer.core import names
+from drainer.core.objects import MIRROR, Model, Object, Owner
+
+DEFAULT_GRACE = 30
+
+
+@dataclass(frozen=True, slots=True)
+class Arming:
+    """What the pod was armed with. `grace` is the app's own, before drainer added to it."""
+
+    timeout: float
+    min_drain: float
+    grace: int
+
+
+class Hold(Model):
+    """The record on an unarmed pod whose DELETE waits in admission."""
+
+    since: FiniteFloat
+    until: FiniteFloat
+    min_drain: FiniteFloat
+    queue: str = ""  # the Kubernetes controller that has a worker waiting, if any
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    """About a tenth of the size of the parsed object: every drainer replica keeps every armed pod."""
+
+    namespace: str
+    name: str
+    uid: str
+    resource_version: str = ""
+    mark: str | None = None
+    annotations: Mapping[str, str] | None = None
+    finalizers: tuple[str, ...] = ()
+    owner: Owner | None = None
+    deleted_at: float | None = None  # deletionTimestamp: the end of the grace period
+    deletion_grace: int = 0
+    arming: Arming | None = None
+    hold: Hold | None = None
+    ips: tuple[str, ...] = ()
+    host_ports: tuple[int, ...] | None = None  # None unless the pod shares its node's address
+    running: tuple[tuple[str, str], ...] = ()  # container name and id
+    stopped_by_deletion: bool = False
+    exempt: bool = False  # a mirror or Windows pod
+    node: str = ""
+
+    @property
+    def has_finalizer(self) -> bool:
+        return names.FINALIZER in self.finalizers
+
+    @property
+    def terminating(self) -> bool:
+        return self.deleted_at is not None
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+class _Variable(Model):
+    name: str = ""
+    value: str = ""
+
+
+class _Port(Model):
+    container_port: int = 0
+
+
+class _Container(Model):
+    name: str = ""
+    restart_policy: str | None = None
+    ports: tuple[_Port, ...] = ()
+
+
+class _InitContainer(_Container):
+    env: tuple[_Variable, ...] = ()
+
+
+class _System(Model):
+    name: str = ""
+
+
+class _Spec(Model):
+    containers: tuple[_Container, ...] = ()
+    init_containers: tuple[_InitContainer, ...] = ()
+    host_network: bool = False
+    restart_policy: str = "Always"
+    node_name: str = ""
+    node_selector: dict[str, str] | None = None
+    os: _System | None = None
+
+
+class _State(Model):
+    running: Model | None = None
+
+
+class _ContainerStatus(Model):
+    name: str = ""
+    container_id: str = Field("", alias="containerID")
+    state: _State = _State()
+
+
+class _IP(Model):
+    ip: str = ""
+
+
+class _Status(Model):
+    phase: str = ""
+    reason: str = ""
+    pod_ips: tuple[_IP, ...] = Field((), alias="podIPs")
+    container_statuses: tuple[_ContainerStatus, ...] = ()
+    init_container_statuses: tuple[_ContainerStatus, ...] = ()
+
+
+class PodObject(Object):
+    spec: _Spec = _Spec()
+    status: _Status = _Status()
+
+    def slim(self) -> Pod:
+        meta, spec, status = self.metadata, self.spec, self.status
+        serving = [*spec.containers, *(c for c in spec.init_containers if c.restart_policy == "Always")]
+        serving_names = {container.name for container in serving}
+        ended = status.phase in ("Succeeded", "Failed")
+        system = spec.os.name if spec.os else (spec.node_selector or {}).get("kubernetes.io/os")
+        ports = tuple(port.container_port for container in serving for port in container.ports)
+        return Pod(
+            namespace=sys.intern(meta.namespace),
+            name=meta.name,
+            uid=meta.uid,
+            resource_version=meta.resource_version,
+            mark=meta.labels.get(names.MARK),
+            annotations=meta.annotations or None,
+            finalizers=meta.finalizers,
+            owner=meta.controller,
+            deleted_at=meta.deletion_timestamp.timestamp() if meta.deletion_timestamp else None,
+            deletion_grace=meta.deletion_grace_period_seconds or 0,
+            arming=_arming(spec),
+            hold=_hold(meta.annotations.get(names.HOLD)),
+            ips=tuple(entry.ip for entry in status.pod_ips),
+            host_ports=ports if spec.host_network else None,
+            running=tuple(
+                (s.name, s.container_id)
+                for s in (*status.container_statuses, *status.init_container_statuses)
+                if s.state.running is not None and s.name in serving_names and not ended
+            ),
+            stopped_by_deletion=ended and spec.restart_policy == "Always" and not status.reason,
+            exempt=MIRROR in meta.annotations or system == "windows",
+            node=sys.intern(spec.node_name),
+        )
+
+
+def _arming(spec: _Spec) -> Arming | None:
+    gate = next((c for c in spec.init_containers if c.name == names.GATE), None)
+    if gate is None:
+        return None
+    env = {variable.name: variable.value for variable in gate.env}
+    try:
+        values = [float(env[name]) for name in (names.ENV_TIMEOUT, names.ENV_MIN_DRAIN, names.ENV_GRACE)]
+    except (KeyError, ValueError):
+        return None
+    if not all(math.isfinite(value) and value >= 0 for value in values):
+        return None
+    return Arming(values[0], values[1], int(values[2]))
+
+
+def _hold(record: str | None) -> Hold | None:
+    try:
+        return Hold.model_validate_json(record) if record else None
+    except ValidationError:
+        return None

@@ -1,0 +1,58 @@
+"""What the leader tells the command line, at /status and /drift."""
+
+from drainer.core.objects import Model
+
+
+class TrackReport(Model):
+    replica: str
+    sessions: int | None
+    routed: bool
+    waiting_for: str
+
+
+class DrainReport(Model):
+    namespace: str
+    name: str
+    armed: bool
+    seconds: float
+    seconds_left: float
+    waiting_for: str
+    trace_id: str
+    replicas: list[TrackReport]
+
+
+class ReplicaReport(Model):
+    name: str  # namespace/pod
+    reachable: bool
+    error: str
+    version: str
+    master: bool  # False through a stats socket, which cannot see old workers
+    old_workers: int
+
+
+class StatusReport(Model):
+    leader: str
+    gaps: list[str]
+    replicas: list[ReplicaReport]
+    drains: list[DrainReport]
+
+
+class LiveReport(Model):
+    replica: str
+    live: list[str]
+    stale: list[str]
+    missing: list[str]
+    drifted: bool  # the difference has lasted long enough not to be lag
+
+
+class BackendReport(Model):
+    backend: str
+    namespace: str
+    service: str
+    expected: list[str]
+    replicas: list[LiveReport]
+
+
+class DriftReport(Model):
+    unreachable: list[str]
+    backends: list[BackendReport]

@@ -1,0 +1,90 @@
+"""What HAProxy says about its servers and sessions."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+SlotKey = tuple[str, str]  # backend, server name
+
+# The ingress controllers park free slots on these.
+_PLACEHOLDERS = frozenset({"", "127.0.0.1", "::1", "0.0.0.0", "::"})
+
+
+class Address(NamedTuple):
+    ip: str
+    port: int
+
+    @property
+    def placeholder(self) -> bool:
+        return self.ip in _PLACEHOLDERS
+
+    def __str__(self) -> str:
+        return f"[{self.ip}]:{self.port}" if ":" in self.ip else f"{self.ip}:{self.port}"
+
+
+class Server(NamedTuple):
+    """One server row of `show stat`."""
+
+    backend: str
+    slot: str
+    backend_id: int
+    address: Address
+    status: str
+    weight: int
+    backup: bool
+    load: int  # sessions and queued requests
+    arrivals: int  # sessions and connect retries, ever
+    reused: int  # requests sent over a pooled connection, ever
+
+    @property
+    def key(self) -> SlotKey:
+        return self.backend, self.slot
+
+    @property
+    def maint(self) -> bool:
+        """The one state that the status text never hides, and the only one that cookies respect."""
+        return self.status.startswith("MAINT")
+
+    @property
+    def draining(self) -> bool:
+        return self.status.startswith("DRAIN")
+
+    @property
+    def working(self) -> bool:
+        """The balancing algorithm can pick it."""
+        return self.status.startswith(("UP", "no check")) and self.weight > 0 and not self.address.placeholder
+
+
+class Proxy(NamedTuple):
+    """One frontend or backend row of `show stat`."""
+
+    name: str
+    open: bool
+    current: int  # a frontend's connections; a backend's sessions
+    queued: int
+    requests: int
+
+
+class Stat(NamedTuple):
+    servers: list[Server]
+    backends: list[Proxy]
+    frontends: list[Proxy]
+
+
+class Session(NamedTuple):
+    """One stream of a session dump. `address` is None while it has no server connection."""
+
+    handle: str  # a memory address, which later streams use again
+    serial: int
+    key: SlotKey
+    address: Address | None
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """A pod's addresses. `ports` is None where the pod has its IPs to itself."""
+
+    ips: frozenset[str]
+    ports: frozenset[int] | None = None
+
+    def __contains__(self, address: Address) -> bool:
+        return address.ip in self.ips and (self.ports is None or address.port in self.ports)

@@ -1,0 +1,100 @@
+"""One conversation with HAProxy's command line, over any byte stream."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from typing import Protocol
+
+from drainer.haproxy.protocol import HAProxyError
+
+SILENCE = 3.0
+# `show sess all` is about 3 kB a session.
+LARGEST_REPLY = 128 * 2**20
+# HAProxy reads commands into a 16 kB buffer, and misbehaves when it is full.
+_LARGEST_WRITE = 4096
+_PROMPT = re.compile(rb"\n(?:master(?:\[ReloadFailed\])?)?> ")
+
+
+class Silent(HAProxyError):
+    """No answer in time. Unlike a closed connection, this is not worth a second try at once."""
+
+
+class Stream(Protocol):
+    async def send(self, data: bytes) -> None: ...
+
+    async def receive(self) -> bytes:
+        """Some bytes, or none at the end. Raises HAProxyError."""
+
+    async def close(self) -> None: ...
+
+
+class Link(Protocol):
+    """A way to reach one replica."""
+
+    async def open(self) -> Stream: ...
+
+    async def socket_table(self) -> bytes | None:
+        """The replica's /proc/net/tcp and tcp6, where this link can read them."""
+
+
+class Connection:
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self.master = False
+        self.received = 0
+
+    async def greet(self) -> None:
+        await self._stream.send(b"prompt\n")
+        greeting = b""
+        while not greeting.endswith(b"> "):
+            greeting += await self._receive()
+            if len(greeting) > 256:
+                raise HAProxyError(f"this is not HAProxy's command line: {greeting[:40]!r}")
+        self.master = b"master" in greeting
+
+    async def ask(self, commands: Sequence[str]) -> list[bytes]:
+        """One reply for each command. They go a line each, as `;` prompts differently by version."""
+        replies: list[bytes] = []
+        batch: list[str] = []
+        size = 0
+        for command in commands:
+            if size + len(command) >= _LARGEST_WRITE:
+                replies += await self._exchange(batch)
+                batch, size = [], 0
+            batch.append(command)
+            size += len(command) + 1
+        return replies + await self._exchange(batch)
+
+    async def close(self) -> None:
+        await self._stream.close()
+
+    async def _exchange(self, commands: list[str]) -> list[bytes]:
+        if not commands:
+            return []
+        await self._stream.send("".join(f"{command}\n" for command in commands).encode())
+        replies: list[bytes] = []
+        buffer, start, total = bytearray(), 0, 0
+        while len(replies) < len(commands):
+            if found := _PROMPT.search(buffer, start):
+                replies.append(bytes(memoryview(buffer)[: found.start() + 1]))
+                del buffer[: found.end()]
+                start = 0
+                continue
+            start = max(len(buffer) - 32, 0)
+            data = await self._receive()
+            buffer += data
+            total += len(data)
+            if total > LARGEST_REPLY:
+                raise Silent(f"a reply is larger than {LARGEST_REPLY // 2**20} MiB")
+        self.received += total
+        return replies
+
+    async def _receive(self) -> bytes:
+        try:
+            async with asyncio.timeout(SILENCE):
+                data = await self._stream.receive()
+        except TimeoutError:
+            raise Silent(f"no answer for {SILENCE:.0f}s") from None
+        if not data:
+            raise HAProxyError("HAProxy closed the connection")
+        return data

@@ -1,0 +1,100 @@
+"""The two transports: a TCP port, and socat in the replica's container."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from drainer.haproxy.connection import SILENCE, Stream
+from drainer.haproxy.protocol import HAProxyError
+from drainer.kube.api import Api, ApiError, Exec
+
+
+@contextmanager
+def _reaching() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ApiError) as error:
+        raise HAProxyError(str(error) or "cannot connect in time") from None
+
+
+@dataclass
+class SocketStream:
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+    async def send(self, data: bytes) -> None:
+        self.writer.write(data)  # a few kB at most, and the reply is awaited
+
+    async def receive(self) -> bytes:
+        with _reaching():
+            return await self.reader.read(2**20)
+
+    async def close(self) -> None:
+        self.writer.close()
+
+
+@dataclass(frozen=True)
+class TcpLink:
+    host: str
+    port: int
+
+    async def open(self) -> Stream:
+        with _reaching():
+            async with asyncio.timeout(SILENCE):
+                return SocketStream(*await asyncio.open_connection(self.host, self.port, limit=2**20))
+
+    async def socket_table(self) -> bytes | None:
+        return None
+
+
+@dataclass
+class _ExecStream:
+    process: Exec
+
+    async def send(self, data: bytes) -> None:
+        with _reaching():
+            await self.process.send(data)
+
+    async def receive(self) -> bytes:
+        with _reaching():
+            return await self.process.receive()
+
+    async def close(self) -> None:
+        await self.process.close()
+
+
+@dataclass(frozen=True)
+class ExecLink:
+    api: Api
+    namespace: str
+    pod: str
+    container: str
+    socket: str
+
+    async def open(self) -> Stream:
+        return await self._socat("-t", "0", "-b", "65536", "STDIO", f"UNIX-CONNECT:{self.socket}")
+
+    async def socket_table(self) -> bytes | None:
+        table = await self._read("/proc/net/tcp")
+        try:
+            return table + await self._read("/proc/net/tcp6")
+        except HAProxyError as error:
+            if "No such file" not in str(error):  # a kernel without IPv6
+                raise
+            return table
+
+    async def _read(self, path: str) -> bytes:
+        stream = await self._socat("-u", f"OPEN:{path},rdonly", "STDOUT", stdin=False)
+        try:
+            chunks = []
+            while chunk := await stream.receive():
+                chunks.append(chunk)
+            return b"".join(chunks)
+        finally:
+            await stream.close()
+
+    async def _socat(self, *arguments: str, stdin: bool = True) -> Stream:
+        with _reaching():
+            command = ["socat", *arguments]
+            return _ExecStream(await self.api.exec(self.namespace, self.pod, self.container, command, stdin))

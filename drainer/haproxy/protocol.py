@@ -1,0 +1,171 @@
+"""HAProxy's replies, parsed. No I/O. A reply that is cut or strange raises, and never reads as zero."""
+
+import ipaddress
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import NamedTuple
+
+from drainer.core.servers import Address, Proxy, Server, Session, SlotKey, Stat
+
+
+class HAProxyError(Exception):
+    """The replica could not be read or written. The message is for an operator."""
+
+
+class Process(NamedTuple):
+    pid: int
+    current: bool
+    version: str
+    uptime: float = 0.0
+
+
+# `show stat` only ever gains columns at the end, so these positions hold from 1.7 on.
+_COLUMNS = {
+    2: "qcur", 4: "scur", 7: "stot", 15: "wretr", 17: "status", 18: "weight", 20: "bck",
+    27: "iid", 32: "type", 48: "req_tot", 73: "addr", 76: "algo", 85: "reuse",
+}  # fmt: skip
+_NAME = re.compile(r"[A-Za-z0-9_.:-]+")
+_LISTED = re.compile(rb"(0x[0-9a-f]+): .*? be=(\S+) srv=(\S+)")
+_DUMPED = re.compile(
+    rb"(?:0x)?([0-9a-f]+): \[[^\]\n]*\] id=(\d+)(?:.*\n)+?"
+    rb"  backend=(\S+).*\n  server=(\S+) \(id=-?\d+\)(?: addr=(\S+))?"
+)
+
+
+@contextmanager
+def _reading(command: str, reply: bytes) -> Iterator[None]:
+    if not reply.endswith(b"\n\n") and reply != b"\n":
+        raise HAProxyError(f"the reply to `{command}` was cut short")
+    try:
+        yield
+    except (ValueError, IndexError, KeyError):
+        opening = reply[:60].decode(errors="replace").strip()
+        raise HAProxyError(f"cannot read the reply to `{command}`: {opening!r}") from None
+
+
+def word(name: str) -> str:
+    """A name for use in a command, where a space or `;` would start something else."""
+    if not _NAME.fullmatch(name):
+        raise HAProxyError(f"{name!r} is not a name that HAProxy allows")
+    return name
+
+
+def series(version: str) -> tuple[int, int]:
+    found = re.match(r"(\d+)\.(\d+)", version)
+    return (int(found[1]), int(found[2])) if found else (0, 0)
+
+
+@lru_cache(maxsize=16384)
+def parse_address(text: str) -> Address:
+    """`show stat` brackets an IPv6 address and a session dump does not. Unix sockets have none."""
+    host, _, port = text.rpartition(":")
+    if not host or host == "unix":
+        return Address("", 0)
+    return Address(host.strip("[]").removeprefix("::ffff:") if "." in host else host.strip("[]"), int(port))
+
+
+def parse_processes(reply: bytes) -> list[Process]:
+    """The workers in `show proc`, the current one first."""
+    found, section = [], ""
+    with _reading("show proc", reply):
+        for line in reply.decode().splitlines():
+            if line.startswith("#"):
+                section = line.strip()
+            elif line and section in ("# workers", "# old workers"):
+                fields = line.split()
+                found.append(Process(int(fields[0]), section == "# workers", fields[-1]))
+        if not section:
+            raise ValueError
+    if sum(process.current for process in found) != 1:
+        raise HAProxyError("HAProxy is starting or reloading")
+    return sorted(found, key=lambda process: not process.current)
+
+
+def parse_info(reply: bytes) -> Process:
+    with _reading("show info", reply):
+        fields = dict(line.split(": ", 1) for line in reply.decode().splitlines() if ": " in line)
+        return Process(int(fields["Pid"]), True, fields["Version"], float(fields["Uptime_sec"]))
+
+
+def parse_stat(reply: bytes) -> Stat:
+    stat = Stat([], [], [])
+    with _reading("show stat", reply):
+        header, *lines = reply.decode().rstrip("\n").split("\n")
+        columns = header.split(",")
+        if any(columns[index] != name for index, name in _COLUMNS.items()):
+            raise ValueError
+        for line in lines:
+            row = line.split(",", 86)
+            kind = row[32]
+            if kind == "2":
+                stat.servers.append(
+                    Server(
+                        sys.intern(row[0]),
+                        sys.intern(row[1]),
+                        int(row[27]),
+                        parse_address(row[73]),
+                        sys.intern(row[17]),
+                        int(row[18]),
+                        row[20] == "1",
+                        int(row[4]) + int(row[2]),
+                        int(row[7]) + int(row[15] or 0),
+                        int(row[85] or 0),
+                    )
+                )
+            elif kind == "1":
+                if not row[76]:
+                    raise HAProxyError("the socket's level is `user`, which hides addresses; use `admin`")
+                stat.backends.append(Proxy(row[0], True, int(row[4]), int(row[2]), int(row[7])))
+            elif kind == "0":
+                stat.frontends.append(Proxy(row[0], row[17] != "STOP", int(row[4]), 0, int(row[48] or 0)))
+            elif kind != "3":
+                raise ValueError
+    return stat
+
+
+def parse_listing(reply: bytes, keys: set[SlotKey]) -> list[str]:
+    """The handles of these slots' sessions, in plain `show sess`."""
+    wanted = {(backend.encode(), slot.encode()) for backend, slot in keys}
+    with _reading("show sess", reply):
+        if not reply.startswith(b"0x"):  # the command's own session is always there
+            raise ValueError
+        return [found[1].decode() for found in _LISTED.finditer(reply) if (found[2], found[3]) in wanted]
+
+
+def parse_sessions(reply: bytes) -> list[Session]:
+    """The streams in `show sess all` or `show sess HANDLE`."""
+    sessions = []
+    with _reading("show sess", reply):
+        if reply in (b"\n", b"Session not found.\n\n"):
+            return []
+        for chunk in reply.split(b"\n0x"):
+            found = _DUMPED.match(chunk)
+            if found is None:
+                raise ValueError
+            handle, serial, backend, slot, address = (part.decode() for part in found.groups(b""))
+            peer = parse_address(address) if address else None
+            sessions.append(Session(f"0x{handle}", int(serial), (backend, slot), peer))
+    return sessions
+
+
+def parse_socket_table(table: bytes) -> Counter[Address]:
+    """Established connections by peer, in the kernel's /proc/net/tcp and tcp6."""
+    peers: Counter[bytes] = Counter()
+    for line in table.splitlines():
+        fields = line.split(None, 4)
+        if len(fields) == 5 and fields[3] == b"01":
+            peers[fields[2]] += 1
+    found: Counter[Address] = Counter()
+    try:
+        for peer, number in peers.items():
+            host, port = peer.decode().split(":")
+            packed = bytes.fromhex(host)  # 32-bit words, each little-endian
+            ip = ipaddress.ip_address(b"".join(packed[i : i + 4][::-1] for i in range(0, len(packed), 4)))
+            found[Address(str(getattr(ip, "ipv4_mapped", None) or ip), int(port, 16))] += number
+    except ValueError:
+        raise HAProxyError("cannot read the kernel's socket table") from None
+    return found

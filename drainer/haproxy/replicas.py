@@ -1,0 +1,120 @@
+"""Every replica of every fleet, and the drains that wait on them."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+
+from drainer.core import writes
+from drainer.core.drain import Release, Wait
+from drainer.core.track import View
+from drainer.core.writes import Claim
+from drainer.haproxy.order import Cluster, Order
+from drainer.haproxy.poller import Poller
+from drainer.haproxy.replica import Replica
+from drainer.settings import FleetSettings
+from drainer.tasks import wait_until
+
+# A claim outlives its last use by this, for the EndpointSlices to catch up with a slot's new owner.
+_CLAIM_LINGERS = 10.0
+
+
+class Replicas:
+    def __init__(self, tasks: asyncio.TaskGroup, cluster: Cluster, *, idle: float, read_only: bool) -> None:
+        self.pollers: dict[str, Poller] = {}
+        self.gaps: list[str] = []  # why there may be replicas that are not here
+        self.on_reading: Callable[[Poller, View], None] = lambda *_: None
+        self._tasks, self._cluster, self._idle, self._read_only = tasks, cluster, idle, read_only
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._orders: set[Order] = set()
+
+    def add(self, uid: str, replica: Replica, settings: FleetSettings) -> None:
+        poller = self.pollers[uid] = Poller(
+            uid,
+            replica,
+            settings,
+            self._cluster,
+            idle=self._idle,
+            read_only=self._read_only,
+            claims_for=self._claims_for,
+            on_reading=lambda poller, view: self.on_reading(poller, view),
+        )
+        self._running[uid] = self._tasks.create_task(poller.run())
+        for order in self._orders:
+            self._assign(order)
+
+    def remove(self, uid: str) -> None:
+        self._running.pop(uid).cancel()
+        for order, track in self.pollers.pop(uid).orders.items():
+            track.note(time.time(), "the replica stopped")
+            order.departed.append(order.tracks.pop(uid))
+            order.changed.set()
+
+    def set_gaps(self, gaps: list[str]) -> None:
+        if gaps != self.gaps:
+            self.gaps = gaps
+            for order in self._orders:
+                order.changed.set()
+
+    def gaps_for(self, order: Order) -> list[str]:
+        return [] if order.own else self.gaps
+
+    @contextmanager
+    def following(self, order: Order) -> Iterator[None]:
+        self._orders.add(order)
+        self._assign(order)
+        try:
+            yield
+        finally:
+            self._orders.remove(order)
+            for poller in self.pollers.values():
+                poller.orders.pop(order, None)
+
+    async def until_release(self, order: Order, verdict: Callable[[], Release | Wait]) -> Release:
+        """Follow the order, and ask for a verdict whenever one could differ."""
+        with self.following(order):
+            while True:
+                order.changed.clear()
+                answer = verdict()
+                if isinstance(answer, Release):
+                    return answer
+                for poller in self.pollers.values():
+                    if poller.replica.name in answer.confirm:
+                        poller.hurry()
+                await wait_until(order.changed, answer.until)
+
+    def spent_claims(self) -> set[Claim]:
+        """Claims whose slots have been seen to need nothing more, or whose replica has gone."""
+        spent = set()
+        for claim in self._cluster.claims:
+            poller = self.pollers.get(claim.replica)
+            if poller is None:
+                spent |= set() if self.gaps else {claim}
+            elif (
+                poller.view and poller.view.at - poller.needed.setdefault(claim, time.time()) > _CLAIM_LINGERS
+            ):
+                del poller.needed[claim]
+                spent.add(claim)
+        return spent
+
+    def _assign(self, order: Order) -> None:
+        if order.uid in self.pollers and not order.own:
+            order.own = True
+            order.tracks.clear()
+            for poller in self.pollers.values():
+                poller.orders.pop(order, None)
+        for uid, poller in self.pollers.items():
+            if uid not in order.tracks and (uid == order.uid or not order.own):
+                poller.follow(order)
+        order.changed.set()
+
+    def _claims_for(self, orders: Collection[Order]) -> set[Claim]:
+        """These pods' live slots on every replica, so that one API write serves the whole drain."""
+        return {
+            Claim(uid, *server.key)
+            for uid, poller in self.pollers.items()
+            if poller.view
+            for order in orders
+            for server in writes.addressed(poller.view.current.ledger, order.target)
+            if not server.maint and not order.foreign(server.address)
+        }

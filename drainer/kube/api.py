@@ -1,0 +1,281 @@
+"""Requests to the API server. The kubernetes package supplies credentials; aiohttp carries them."""
+
+import asyncio
+import json
+import os
+import ssl
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+from urllib.parse import quote
+
+import aiohttp
+from kubernetes.aio.client import Configuration
+from kubernetes.aio.config import kube_config, load_incluster_config
+from pydantic import BaseModel, Field, ValidationError
+from yarl import URL
+
+from drainer.core.objects import Model
+
+M = TypeVar("M", bound=BaseModel)
+Query = Mapping[str, str]
+
+MERGE = "application/merge-patch+json"
+STRATEGIC = "application/strategic-merge-patch+json"
+_METADATA = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_GROUPS = {
+    "apis/apps/v1": ("deployments", "statefulsets", "daemonsets", "replicasets"),
+    "apis/argoproj.io/v1alpha1": ("rollouts",),
+    "apis/coordination.k8s.io/v1": ("leases",),
+    "apis/discovery.k8s.io/v1": ("endpointslices",),
+    "apis/networking.k8s.io/v1": ("ingresses", "networkpolicies"),
+    "apis/authorization.k8s.io/v1": ("subjectaccessreviews", "selfsubjectaccessreviews"),
+    "apis/admissionregistration.k8s.io/v1": (
+        "mutatingwebhookconfigurations",
+        "validatingwebhookconfigurations",
+    ),
+}
+_ROOTS = {resource: root for root, resources in _GROUPS.items() for resource in resources}
+_TIMEOUT = 10.0
+# A quiet watch gets a bookmark about once a minute.
+_WATCH_SILENCE = 75.0
+
+
+class ApiError(Exception):
+    """`status` is the HTTP status, or 0 where no answer came."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def path(resource: str, namespace: str | None = None, name: str = "", subresource: str = "") -> str:
+    parts = [*(("namespaces", namespace) if namespace else ()), resource, name]
+    escaped = (quote(part, safe=":").replace("..", "%2E%2E") for part in parts if part)
+    return "/".join(["", _ROOTS.get(resource, "api/v1"), *escaped, *([subresource] if subresource else [])])
+
+
+def _refusal(status: int, body: bytes) -> ApiError:
+    try:
+        message = str(json.loads(body)["message"])
+    except (ValueError, KeyError, TypeError):
+        message = f"HTTP {status}: {body[:200].decode(errors='replace')}"
+    return ApiError(status, " ".join(message.split()))
+
+
+@contextmanager
+def _transport_errors(server: str) -> Iterator[None]:
+    try:
+        yield
+    except aiohttp.WSServerHandshakeError as error:
+        hint = ": pods/exec is not granted in this namespace" if error.status == 403 else ""
+        raise ApiError(error.status, f"exec was refused with HTTP {error.status}{hint}") from None
+    except (aiohttp.ClientError, OSError) as error:
+        raise ApiError(0, f"cannot reach the API server at {server}: {str(error) or 'timed out'}") from None
+
+
+def parse(model: type[M], body: bytes) -> M:
+    try:
+        return model.model_validate_json(body)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise ApiError(0, f"cannot read the API server's reply: {fault['loc']}: {fault['msg']}") from None
+
+
+class ListMeta(Model):
+    resource_version: str = ""
+    continue_: str = Field("", alias="continue")
+
+
+class Page(Model, Generic[M]):
+    metadata: ListMeta = ListMeta()
+    items: list[M] | None = None
+
+
+class Exec:
+    """A running command, over v4.channel.k8s.io: each frame's first byte names its stream."""
+
+    def __init__(self, socket: "aiohttp.ClientWebSocketResponse[bool]") -> None:
+        self._socket = socket
+        self._errors = b""
+
+    async def send(self, data: bytes) -> None:
+        try:
+            await self._socket.send_bytes(b"\0" + data)
+        except (aiohttp.ClientError, OSError):
+            raise ApiError(0, "the exec stream has closed") from None
+
+    async def receive(self) -> bytes:
+        """Some standard output, or none once the command has succeeded."""
+        while (frame := await self._socket.receive()).type == aiohttp.WSMsgType.BINARY:
+            channel, data = frame.data[:1], bytes(frame.data[1:])
+            if channel == b"\1" and data:
+                return data
+            if channel == b"\2":
+                self._errors = (self._errors + data)[-300:]
+            elif channel == b"\3" and b'"Success"' in data:
+                return b""
+            elif channel == b"\3" and data:
+                errors = " ".join(self._errors.decode(errors="replace").split())
+                raise ApiError(0, errors) if errors else _refusal(0, data)
+        raise ApiError(0, "the exec stream has closed")
+
+    async def close(self) -> None:
+        with suppress(aiohttp.ClientError, OSError):
+            await self._socket.close()
+
+
+class Api:
+    def __init__(self, configuration: Any, namespace: str, *, in_cluster: bool) -> None:
+        self.namespace = namespace  # of the kubeconfig's context, or of the pod
+        self.in_cluster = in_cluster
+        self.server: str = configuration.host
+        self._configuration = configuration
+        tls = ssl.create_default_context(cafile=configuration.ssl_ca_cert)
+        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # many clusters' CAs predate Python 3.13's rules
+        if configuration.cert_file:
+            tls.load_cert_chain(configuration.cert_file, configuration.key_file)
+        if not configuration.verify_ssl:
+            tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+        connector = aiohttp.TCPConnector(ssl=tls, limit=0, keepalive_timeout=60)
+        # Proxy variables are honoured as kubectl does. Inside a pod they are meant for other traffic.
+        self._session = aiohttp.ClientSession(connector=connector, trust_env=not in_cluster)
+        # Apart, so that a wave of releases cannot delay the reads that admission waits for.
+        self._reads, self._writes = asyncio.Semaphore(16), asyncio.Semaphore(16)
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def _options(self, headers: dict[str, str]) -> dict[str, Any]:
+        if token := await self._configuration.get_api_key_with_prefix("BearerToken"):
+            headers["Authorization"] = token.strip()
+        return {
+            "headers": {"User-Agent": "drainer", **headers},
+            "proxy": self._configuration.proxy,
+            "server_hostname": self._configuration.tls_server_name,
+        }
+
+    def _url(self, at: str, query: Query | Sequence[tuple[str, str]] | None) -> URL:
+        return URL(self.server + at, encoded=True).with_query(query)
+
+    async def request(
+        self,
+        method: str,
+        at: str,
+        *,
+        query: Query | None = None,
+        body: object = None,
+        content_type: str = "application/json",
+        accept: str = "application/json",
+        timeout: float = _TIMEOUT,
+    ) -> bytes:
+        options = await self._options({"Accept": accept, "Content-Type": content_type})
+        data = None if body is None else json.dumps(body).encode()
+        with _transport_errors(self.server):
+            async with (
+                asyncio.timeout(timeout),
+                self._reads if method == "GET" else self._writes,
+                self._session.request(method, self._url(at, query), data=data, **options) as response,
+            ):
+                reply = await response.read()
+        if response.status >= 300:
+            raise _refusal(response.status, reply)
+        return reply
+
+    async def get(self, model: type[M], at: str, *, metadata_only: bool = False) -> M | None:
+        try:
+            accept = _METADATA.format("") if metadata_only else "application/json"
+            return parse(model, await self.request("GET", at, accept=accept))
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    async def pages(
+        self, model: type[M], at: str, query: Query | None = None, *, metadata_only: bool = False
+    ) -> AsyncIterator[Page[M]]:
+        accept = _METADATA.format("List") if metadata_only else "application/json"
+        token = ""
+        while True:
+            paged = {**(query or {}), "limit": "200", "continue": token}
+            body = await self.request("GET", at, query=paged, accept=accept, timeout=60)
+            page = parse(Page[model], body)  # type: ignore[valid-type]
+            yield page
+            if not (token := page.metadata.continue_):
+                return
+
+    async def each(
+        self, model: type[M], at: str, query: Query | None = None, *, metadata_only: bool = False
+    ) -> AsyncIterator[M]:
+        async for page in self.pages(model, at, query, metadata_only=metadata_only):
+            for item in page.items or ():
+                yield item
+
+    async def watch(self, at: str, query: Query, *, metadata_only: bool = False) -> AsyncIterator[bytes]:
+        """The lines of one watch, however long, until the server ends it."""
+        options = await self._options(
+            {"Accept": _METADATA.format("") if metadata_only else "application/json"}
+        )
+        url = self._url(at, {**query, "watch": "1", "allowWatchBookmarks": "true", "timeoutSeconds": "600"})
+        limits = aiohttp.ClientTimeout(total=None, connect=_TIMEOUT, sock_read=_WATCH_SILENCE)
+        with _transport_errors(self.server):
+            async with self._session.get(url, timeout=limits, **options) as response:
+                if response.status != 200:
+                    raise _refusal(response.status, await response.read())
+                rest = b""
+                async for chunk in response.content.iter_any():
+                    *lines, rest = (rest + chunk).split(b"\n")
+                    for line in lines:
+                        yield line
+
+    async def exec(self, namespace: str, pod: str, container: str, command: list[str], stdin: bool) -> Exec:
+        query = [
+            ("container", container),
+            ("stdin", str(stdin).lower()),
+            ("stdout", "true"),
+            ("stderr", "true"),
+        ]
+        url = self._url(path("pods", namespace, pod, "exec"), query + [("command", word) for word in command])
+        with _transport_errors(self.server):
+            async with asyncio.timeout(5):
+                socket = await self._session.ws_connect(
+                    url,
+                    protocols=["v4.channel.k8s.io"],
+                    timeout=aiohttp.ClientWSTimeout(ws_close=0.2),
+                    **await self._options({}),
+                )
+        return Exec(socket)
+
+
+async def _configure(kubeconfig: str | None, context: str | None) -> Api:
+    configuration = Configuration()
+    files = kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
+    if not any(Path(file).expanduser().is_file() for file in files.split(os.pathsep)):
+        if kubeconfig or context or "KUBERNETES_SERVICE_HOST" not in os.environ:
+            raise ApiError(0, f"no kubeconfig at {files}; pass --kubeconfig or set KUBECONFIG")
+        load_incluster_config(configuration)
+        return Api(configuration, _OWN_NAMESPACE.read_text().strip(), in_cluster=True)
+    merged = kube_config.KubeConfigMerger(files).config
+    loader = kube_config.KubeConfigLoader(merged, active_context=context, config_base_path=None)
+    await loader.load_and_set(configuration)
+    configuration.refresh_api_key_hook = loader.load_and_set
+    return Api(
+        configuration, loader.current_context["context"].get("namespace") or "default", in_cluster=False
+    )
+
+
+@asynccontextmanager
+async def connect(kubeconfig: str | None = None, context: str | None = None) -> AsyncIterator[Api]:
+    """Find credentials as kubectl does, then as a pod does."""
+    try:
+        api = await _configure(kubeconfig, context)
+    except ApiError:
+        raise
+    except Exception as error:  # the loader raises whatever a malformed file happens to cause
+        raise ApiError(0, f"cannot use the kubeconfig: {' '.join(str(error).split())}") from None
+    try:
+        yield api
+    finally:
+        await api.close()

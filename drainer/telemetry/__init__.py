@@ -1,0 +1,1 @@
+"""What drainer tells its operator: logs, metrics and traces."""
