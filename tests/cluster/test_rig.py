@@ -50,9 +50,11 @@ def test_the_app_reports_its_hooks_and_sigterm(app, cluster, ns):
         app.container("second", [8081], on_sigterm=0.5, lifecycle={"preStop": http_hook}),
     ]
     app.deploy(pod_spec={"containers": containers})
-    request = app.request(60)
+    request, session = app.request(60), app.websocket()
+    assert session.alive()
     cluster.delete("pod", request.pod, ns)
     assert request.result(30).status == 502
+    assert not session.alive()
     assert app.collector.wait("hook", request.pod, "app").detail == {"args": ["bye"]}
     assert app.collector.wait("hook", request.pod, "second").detail["headers"]["x-a"] == "b"
     ended = app.collector.wait("exit", request.pod, "second").time

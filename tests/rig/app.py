@@ -9,7 +9,7 @@ from tests.rig.collector import Collector
 from tests.rig.fleet import Address, Fleet, Replica
 from tests.rig.images import PYTHON
 from tests.rig.kube import Object, is_ready, merged
-from tests.rig.load import Load, Request
+from tests.rig.load import Load, Request, WebSocket
 from tests.rig.shell import wait_for
 from tests.rig.workload import Workload
 
@@ -31,7 +31,7 @@ class App(Workload):
         self.fleets = fleets
         self.host = f"{name}.{ns}.test"
         self.collector = Collector()
-        self._traffic: list[Load | Request] = []
+        self._traffic: list[Load | Request | WebSocket] = []
 
     def container(
         self, name: str = "app", ports: Sequence[int] = (PORT,), on_sigterm: float | str = 0, **overrides: Any
@@ -173,6 +173,10 @@ class App(Workload):
 
         request.pod = wait_for(arrived, "the request to reach a pod", 30, 0.01)
         return request
+
+    def websocket(self, via: Target | None = None, host: str = "") -> WebSocket:
+        self._traffic.append(session := WebSocket(self._addresses(via)[0], host or self.host))
+        return session
 
     def _addresses(self, via: Target | Sequence[Target] | None) -> list[Address]:
         via = via or self.fleets[0]

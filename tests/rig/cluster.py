@@ -104,6 +104,12 @@ class Cluster(Kube):
     def describe(self, ns: str) -> str:
         """The pods and Events of a namespace, for a failure report."""
         pods = self.kubectl("get", "pods", "--output=wide", f"--namespace={ns}", check=False).stdout
+        for pod in self.list("pod", ns):
+            for status in pod["status"].get("containerStatuses", []):
+                if status["restartCount"]:
+                    with contextlib.suppress(ApiError):
+                        log = self.logs(pod, ns, status["name"], previous=True)
+                        pods += f"--- {name_of(pod)}/{status['name']} before its restart:\n{log[-2000:]}\n"
         return pods + "\n".join(
             f"{event.get('lastTimestamp') or event.get('eventTime')} {event.get('reason')} "
             f"{event['involvedObject'].get('name')}: {event.get('message')}"

@@ -30,7 +30,7 @@ def deploy(images: dict[str, str], force: bool) -> None:
                 drainer.install(wait=False)
                 drainer.wait_ready(timeout=75)
             for fleet in fleets:
-                fleet.wait_rolled_out()
+                fleet.wait_rolled_out(timeout=60)
         except TimeoutError as error:
             namespaces = "\n".join(map(cluster.describe, [*(fleet.ns for fleet in fleets), NAMESPACE]))
             raise RigError(f"{error}\n{namespaces}\n{drainer.logs()[-6000:]}") from None

@@ -92,6 +92,9 @@ def _python() -> Layer:
         put(root, binary, PYTHON)
         (root / "usr/local/bin/python").symlink_to("python3")
         put_libraries(root, [binary, *root.rglob("*.so")])
+        # glibc loads this one only when a thread exits, so ldd does not list it.
+        libc = next(line for line in run("ldd", binary).stdout.splitlines() if "libc.so" in line).split()[2]
+        put(root, Path(libc).with_name("libgcc_s.so.1"), "/usr/lib/libgcc_s.so.1")
         _compile(root, stdlib)
         for folder in ("etc", "tmp"):
             (root / folder).mkdir()

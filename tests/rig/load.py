@@ -3,6 +3,8 @@
 import asyncio
 import concurrent.futures
 import random
+import re
+import socket
 import threading
 import time
 import uuid
@@ -95,6 +97,33 @@ def _reusable(idle: list[Connection] | None) -> Connection | None:
             return reader, writer
         writer.close()
     return None
+
+
+class WebSocket:
+    """A session that lasts until it is closed. After the handshake the app echoes raw bytes."""
+
+    def __init__(self, target: Address, host: str) -> None:
+        self._socket = socket.create_connection(target, timeout=10)
+        lines = ["GET /work HTTP/1.1", f"Host: {host}", "Connection: upgrade", "Upgrade: websocket"]
+        lines += ["Sec-WebSocket-Version: 13", "Sec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==", "", ""]
+        self._socket.sendall("\r\n".join(lines).encode())
+        reply = self._socket.recv(65536).decode()
+        if not (found := re.search(r"x-pod: (\S+)", reply, re.IGNORECASE)):
+            self.close()
+            raise AssertionError(f"the upgrade was refused: {reply}")
+        self.pod = found[1]
+
+    def alive(self) -> bool:
+        try:
+            self._socket.sendall(b"?")
+            return self._socket.recv(1) == b"?"
+        except OSError:
+            return False
+
+    def close(self) -> None:
+        self._socket.close()
+
+    abort = close
 
 
 class Background:

@@ -36,6 +36,21 @@ def on_sigterm(*_: object) -> None:
         os._exit(0)
 
 
+def switch_protocols(headers: dict[str, str]) -> bytes:
+    import base64
+    import hashlib
+
+    key = headers.get("sec-websocket-key", "") + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+    lines = [
+        "HTTP/1.1 101 Switching Protocols",
+        "Connection: upgrade",
+        f"Upgrade: {headers['upgrade']}",
+        f"Sec-WebSocket-Accept: {base64.b64encode(hashlib.sha1(key.encode()).digest()).decode()}",
+        f"X-Pod: {os.environ['POD']}",
+    ]
+    return "\r\n".join([*lines, "", ""]).encode()
+
+
 def respond(client: _socket.socket, target: str, headers: dict[str, str]) -> None:
     global healthy
     path, _, query = target.partition("?")
@@ -46,8 +61,7 @@ def respond(client: _socket.socket, target: str, headers: dict[str, str]) -> Non
     elif path in ("/fail", "/recover"):
         healthy = path == "/recover"
     if "upgrade" in headers:
-        lines = f"HTTP/1.1 101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: {headers['upgrade']}"
-        client.sendall(f"{lines}\r\nX-Pod: {os.environ['POD']}\r\n\r\n".encode())
+        client.sendall(switch_protocols(headers))
         while data := client.recv(65536):
             client.sendall(data)
     else:
