@@ -11,7 +11,7 @@ from drainer.core.writes import Claim
 class State(Model):
     version: Literal[1] = 1
     claims: frozenset[Claim] = frozenset()
-    # Missing servers that a reload has been tried for, as "replica UID, backend, address".
-    reloaded_for: frozenset[tuple[str, str, str]] = frozenset()
+    # Backends with missing servers that a reload has been tried for, as (replica UID, backend).
+    reloaded_for: frozenset[tuple[str, str]] = frozenset()
     # Ingress addresses that a Service or Node has held, and since when none has (None: one does now).
     addresses: dict[str, float | None] = Field(default_factory=dict)

@@ -1,0 +1,3 @@
+from drainer.cli.main import main
+
+main()

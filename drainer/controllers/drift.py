@@ -1,0 +1,93 @@
+"""Compares each whole reading of a replica with the EndpointSlices, and reports what lasts."""
+
+import asyncio
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from itertools import islice
+
+from drainer.controllers.fleets import Fleets
+from drainer.controllers.world import World
+from drainer.core import names
+from drainer.core.drift import Comparison, Difference, Persistence, compare, describe
+from drainer.core.track import View
+from drainer.haproxy.poller import Poller
+from drainer.haproxy.replicas import Replicas
+from drainer.kube.events import Events, Subject
+from drainer.settings import DriftSettings
+from drainer.telemetry import metrics
+
+_MOST_SERIES = 100
+
+
+def interval(settings: DriftSettings) -> float:
+    """How often an idle replica is read."""
+    return min(settings.after / 3, 5.0)
+
+
+@dataclass
+class Findings:
+    checked_at: float = 0.0
+    clocks: Persistence = field(default_factory=Persistence)
+    lasting: list[Difference] = field(default_factory=list)
+
+
+class Drift:
+    def __init__(
+        self, settings: DriftSettings, world: World, fleets: Fleets, replicas: Replicas, events: Events
+    ) -> None:
+        self.findings: dict[str, Findings] = {}
+        self._settings, self._world, self._fleets = settings, world, fleets
+        self._replicas, self._events = replicas, events
+        self._news: asyncio.Queue[tuple[Subject, str, str, float]] = asyncio.Queue()
+
+    async def run(self) -> None:
+        self._replicas.on_reading = self._on_reading
+        try:
+            while True:
+                subject, backend, text, since = await self._news.get()
+                message = f"Replica {subject.name}, backend {backend}: {text}"
+                await self._events.record(
+                    subject, names.BACKEND_DRIFT, message, once=(message, since), warning=True
+                )
+        finally:
+            metrics.DRIFT.clear()
+
+    def comparisons(self, poller: Poller) -> list[Comparison]:
+        servers = [slot.server for slot in poller.view.current.ledger.slots.values()] if poller.view else []
+        world = self._world
+        return compare(
+            servers, poller.settings.backend_names, world.services, world.endpoints, world.is_leaving
+        )
+
+    def publish(self) -> None:
+        """Bring the metric up to date."""
+        self.findings = {uid: f for uid, f in self.findings.items() if uid in self._replicas.pollers}
+        series = (
+            (self._replicas.pollers[uid].replica.name, d.backend, d.kind, str(d.address))
+            for uid, findings in self.findings.items()
+            for d in findings.lasting
+        )
+        metrics.DRIFT.clear()
+        for labels in islice(series, _MOST_SERIES):
+            metrics.DRIFT.labels(*labels).set(1)
+
+    def _on_reading(self, poller: Poller, view: View) -> None:
+        pod = self._fleets.members.get(poller.uid)
+        if pod is None or pod.terminating or not self._world.current:
+            self.findings.pop(poller.uid, None)
+            return
+        findings = self.findings.setdefault(poller.uid, Findings())
+        if time.time() - findings.checked_at < interval(self._settings) / 2:
+            return
+        findings.checked_at = time.time()
+        differences = [d for comparison in self.comparisons(poller) for d in comparison.differences]
+        known = set(findings.lasting)
+        findings.lasting = findings.clocks.lasting(differences, view.at, self._settings.after)
+        by_backend: dict[str, list[Difference]] = defaultdict(list)
+        for difference in findings.lasting:
+            by_backend[difference.backend].append(difference)
+        for backend, found in by_backend.items():
+            if not known.issuperset(found):
+                since = max(findings.clocks.since[difference] for difference in found)
+                self._news.put_nowait((Subject.of(pod), backend, describe(found), since))

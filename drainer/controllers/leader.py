@@ -1,0 +1,98 @@
+"""All that runs while this process holds the Lease. Each term starts afresh from the cluster."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+
+from drainer.controllers import drift
+from drainer.controllers.drains import Drains
+from drainer.controllers.fleets import Fleets
+from drainer.controllers.ingresses import Ingresses
+from drainer.controllers.observer import Observer
+from drainer.controllers.outcomes import Outcomes
+from drainer.controllers.repair import Repair
+from drainer.controllers.reports import Reports
+from drainer.controllers.world import World
+from drainer.core.pod import Pod
+from drainer.haproxy.replicas import Replicas
+from drainer.kube import pods
+from drainer.kube.api import Api, ApiError
+from drainer.kube.events import Events
+from drainer.kube.install import Install
+from drainer.kube.mirror import Mirror
+from drainer.kube.policies import Policies
+from drainer.settings import Settings
+from drainer.telemetry import metrics
+from drainer.telemetry.traces import Traces
+
+log = logging.getLogger(__name__)
+
+# The census lists every unarmed pod in the cluster, so it runs seldom.
+_CENSUS_EVERY = 300.0
+
+
+@dataclass
+class Leader:
+    api: Api
+    install: Install
+    settings: Settings
+    identity: str
+    pods: Mirror[Pod]
+    policies: Policies
+    traces: Traces
+    reports: Reports | None = None  # while leading
+
+    async def lead(self) -> None:
+        api, settings = self.api, self.settings
+        events = Events(api, self.identity)
+        world = World(api, self.install, self.pods)
+        metrics.LEADER.set(1)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                replicas = Replicas(
+                    tasks, world, idle=drift.interval(settings.drift), read_only=settings.observing
+                )
+                fleets = Fleets(api, settings.haproxy.fleets, replicas)
+                drains = Drains(api, settings, world, replicas, self.policies, Outcomes(events, self.traces))
+                check = drift.Drift(settings.drift, world, fleets, replicas, events)
+                self.reports = Reports(self.identity, replicas, drains, check)
+                work = [world.run(), fleets.run(), drains.run(), check.run(), self._census()]
+                work.append(self._drop_claims(world, replicas))
+                if settings.observing:
+                    work.append(Observer(api, settings, world, replicas, events).run())
+                else:
+                    if settings.drift.repair:
+                        work.append(Repair(world, fleets, replicas, check, events).run())
+                    if settings.ingress_status.enabled:
+                        work.append(Ingresses(api, settings.ingress_status, world, events).run())
+                for coroutine in work:
+                    tasks.create_task(coroutine)
+        finally:
+            self.reports = None
+            metrics.REPLICAS.clear()
+            for gauge in (metrics.LEADER, metrics.DRAINS_ACTIVE, metrics.UNARMED):
+                gauge.set(0)
+
+    async def _drop_claims(self, world: World, replicas: Replicas) -> None:
+        while True:
+            await asyncio.sleep(10)
+            if world.current and (spent := replicas.spent_claims()):
+                with suppress(ApiError):  # they are found again next time
+                    await world.drop(spent)
+
+    async def _census(self) -> None:
+        """Counts the pods that need a restart, and finds any with the finalizer but not the label."""
+        await asyncio.sleep(5)  # a new leader's drains come first
+        while True:
+            try:
+                unarmed = 0
+                async for pod, wanted in self.policies.unmarked():
+                    if pod.has_finalizer:
+                        await pods.rearm(self.api, pod)
+                    else:
+                        unarmed += wanted
+                metrics.UNARMED.set(unarmed)
+            except ApiError as error:
+                log.warning("cannot count the unarmed pods: %s", error)
+            await asyncio.sleep(_CENSUS_EVERY)

@@ -1,0 +1,96 @@
+"""The leader's present knowledge, for the command line and for metrics."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from drainer.controllers.drains import Drain, Drains
+from drainer.controllers.drift import Drift, Findings
+from drainer.core import report
+from drainer.core.drain import blockers
+from drainer.haproxy.replicas import Replicas
+from drainer.telemetry import metrics
+from drainer.telemetry.traces import trace_id
+
+
+@dataclass(frozen=True)
+class Reports:
+    identity: str
+    replicas: Replicas
+    drains: Drains
+    check: Drift
+
+    def status(self) -> report.StatusReport:
+        replicas = [
+            report.ReplicaReport(
+                name=poller.replica.name,
+                reachable=poller.view is not None,
+                error=poller.error,
+                version=poller.replica.version,
+                master=poller.replica.master,
+                old_workers=len(poller.view.workers) - 1 if poller.view else 0,
+            )
+            for poller in self.replicas.pollers.values()
+        ]
+        return report.StatusReport(
+            leader=self.identity,
+            gaps=self.replicas.gaps,
+            replicas=sorted(replicas, key=lambda replica: replica.name),
+            drains=[self._drain(drain) for drain in self.drains.active.values()],
+        )
+
+    def _drain(self, drain: Drain) -> report.DrainReport:
+        now, tracks = time.time(), sorted(drain.order.tracks.values(), key=lambda track: track.replica)
+        return report.DrainReport(
+            namespace=drain.pod.namespace,
+            name=drain.pod.name,
+            armed=drain.pod.arming is not None,
+            seconds=round(now - drain.terms.start, 1),
+            seconds_left=round(max(drain.terms.deadline - now, 0), 1),
+            waiting_for=blockers(drain.terms, tracks, self.replicas.gaps_for(drain.order), now),
+            trace_id=trace_id(drain.pod),
+            replicas=[
+                report.TrackReport(
+                    replica=t.replica, sessions=t.sessions, routed=t.routed, waiting_for=t.waiting_for
+                )
+                for t in tracks
+            ],
+        )
+
+    def drift(self) -> report.DriftReport:
+        backends: dict[str, report.BackendReport] = {}
+        pollers = sorted(self.replicas.pollers.values(), key=lambda poller: poller.replica.name)
+        for poller in pollers:
+            lasting = set(self.check.findings.get(poller.uid, Findings()).lasting)
+            for found in self.check.comparisons(poller):
+                if found.backend not in backends:
+                    backends[found.backend] = report.BackendReport(
+                        backend=found.backend,
+                        namespace=found.service.metadata.namespace,
+                        service=found.service.metadata.name,
+                        expected=[str(address) for address in sorted(found.expected)],
+                        replicas=[],
+                    )
+                backends[found.backend].replicas.append(
+                    report.LiveReport(
+                        replica=poller.replica.name,
+                        live=[str(address) for address in sorted(found.live)],
+                        stale=[str(d.address) for d in found.differences if d.kind == "stale"],
+                        missing=[str(d.address) for d in found.differences if d.kind == "missing"],
+                        drifted=not lasting.isdisjoint(found.differences),
+                    )
+                )
+        return report.DriftReport(
+            unreachable=[poller.replica.name for poller in pollers if poller.view is None],
+            backends=[backends[name] for name in sorted(backends)],
+        )
+
+    def publish(self, fleets: list[str]) -> None:
+        """Bring the leader's gauges up to date, for a scrape."""
+        pollers = self.replicas.pollers.values()
+        found = Counter((p.settings.namespace, "reachable" if p.view else "unreachable") for p in pollers)
+        for fleet in fleets:
+            for state in ("reachable", "unreachable"):
+                metrics.REPLICAS.labels(fleet, state).set(found[fleet, state])
+        metrics.DRAINS_ACTIVE.set(len(self.drains.active))
+        self.check.publish()

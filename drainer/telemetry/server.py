@@ -1,0 +1,38 @@
+"""The metrics port: probes, Prometheus, and the leader's reports."""
+
+from collections.abc import Callable, Mapping
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, disable_created_metrics, generate_latest
+from pydantic import BaseModel
+
+
+def application(
+    unready: Callable[[], str],
+    publish: Callable[[], None],
+    reports: Mapping[str, Callable[[], BaseModel | None]],
+) -> web.Application:
+    """`unready` gives the reason, or "". A report is None on a drainer replica that does not lead."""
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+
+    async def health(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def readiness(_: web.Request) -> web.Response:
+        reason = unready()
+        return web.Response(text=f"{reason or 'ok'}\n", status=503 if reason else 200)
+
+    async def scrape(_: web.Request) -> web.Response:
+        publish()
+        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def report(request: web.Request) -> web.Response:
+        found = reports[request.path]()
+        if found is None:
+            return web.Response(text="this drainer replica is not the leader\n", status=503)
+        return web.json_response(text=found.model_dump_json(by_alias=True))
+
+    app = web.Application()
+    app.add_routes([web.get("/healthz", health), web.get("/readyz", readiness), web.get("/metrics", scrape)])
+    app.add_routes([web.get(route, report) for route in reports])
+    return app

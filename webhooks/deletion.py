@@ -1,0 +1,109 @@
+"""Pod DELETE, for an opted-in pod that has no gate: the request itself waits for the drain."""
+
+import asyncio
+import logging
+import time
+
+from drainer.core import holds, names
+from drainer.core.pod import Hold, Pod, PodObject
+from drainer.core.policy import Policy
+from drainer.kube import pods
+from drainer.kube.api import Api
+from drainer.kube.mirror import Mirror
+from drainer.kube.policies import Policies
+from drainer.settings import Settings
+from drainer.tasks import wait_until
+from drainer.telemetry import metrics
+from drainer.telemetry.traces import Traces, log_as
+from webhooks.review import Answer, Request, allowed
+
+log = logging.getLogger(__name__)
+
+_RESTART = "restart its workload once, so that new pods are armed"
+# The leader lifts the finalizer at the same deadline, and names the outcome.
+_LEADER_FIRST = 0.25
+
+
+class DeletionHold:
+    def __init__(
+        self, api: Api, settings: Settings, known: Mirror[Pod], policies: Policies, traces: Traces
+    ) -> None:
+        self._api, self._settings, self._pods = api, settings, known
+        self._policies, self._traces = policies, traces
+
+    async def review(self, request: Request) -> Answer:
+        options = request.options
+        forced = options is not None and options.grace_period_seconds == 0
+        if request.old_object is None or request.dry_run or (options and options.dry_run) or forced:
+            return allowed()
+        pod: Pod | None = PodObject.model_validate(request.old_object).slim()
+        # A status update may come between the API server's reading and the mark; then read it again.
+        for _ in range(3):
+            if pod is None or pod.terminating or not pod.running or not pod.ips or self._settings.observing:
+                break
+            if holds.is_current(pod, time.time()):
+                return await self._wait(pod) if pod.has_finalizer else allowed()
+            policy = await self._policies.of(pod)
+            if policy is None or not policy.timeout:
+                break
+            if pod.arming:  # it has a gate, and only lost its label
+                await pods.rearm(self._api, pod)
+                break
+            if answer := await self._hold(pod, policy, holds.queue_of(request.user_info.username, pod)):
+                return answer
+            pod = await pods.get(self._api, pod.namespace, pod.name, pod.uid)
+        return allowed()
+
+    async def _hold(self, pod: Pod, policy: Policy, queue: str) -> Answer | None:
+        """None if the pod has changed meanwhile."""
+        now = time.time()
+        if not holds.has_room(pod, queue, self._pods.items.values(), now):
+            return self._overflow(pod, queue)
+        until = now + min(policy.timeout, holds.LONGEST_HOLD)
+        marked = await pods.hold(
+            self._api, pod, Hold(since=now, until=until, min_drain=policy.min_drain, queue=queue)
+        )
+        if marked is None:
+            return None
+        if queue:
+            # Every drainer replica marks first and lists after, so of any two, one sees the other.
+            held = [
+                p async for p in pods.each(self._api, None, {"labelSelector": f"{names.MARK}={names.HELD}"})
+            ]
+            if not holds.has_room(marked, queue, holds.marked_before(marked, held), time.time()):
+                # The record stays, so that the second run of admission passes too. The leader removes it.
+                await pods.release(self._api, marked)
+                return self._overflow(pod, queue)
+        return await self._wait(marked)
+
+    def _overflow(self, pod: Pod, queue: str) -> Answer:
+        metrics.HOLDS.labels("overflow").inc()
+        log.warning("not holding %s: its share of %s's workers is in use", pod, queue)
+        return allowed(f"pod {pod.name} has no gate, and too many others are held; {_RESTART}")
+
+    async def _wait(self, marked: Pod) -> Answer:
+        began, changed = time.time(), asyncio.Event()
+        until = min(marked.hold.until, began + holds.LONGEST_HOLD) if marked.hold else began
+        if began >= until:
+            return allowed()
+        log_as(marked)
+        seen = False
+        with self._pods.waking(marked.uid, changed):
+            while time.time() < until + _LEADER_FIRST:
+                changed.clear()
+                pod = self._pods.items.get(marked.uid)
+                if pod and pod.hold == marked.hold:
+                    seen = True
+                    if not pod.has_finalizer:
+                        break
+                elif seen:  # gone, or released by hand
+                    break
+                await wait_until(changed, until + _LEADER_FIRST)
+        finished = time.time() < until
+        metrics.HOLDS.labels("drained" if finished else "timed_out").inc()
+        self._traces.span(marked, "admission hold", began, time.time(), error="" if finished else "timed out")
+        if finished:
+            return allowed()
+        return allowed(
+            f"pod {marked.name} was not drained in {until - began:.0f}s and may cut requests; {_RESTART}"
+        )

@@ -1,0 +1,155 @@
+"""Answers each gate's question, "may I stop?". Running pods depend on this route: it never changes.
+
+    GET /v1/gate/UID?namespace=NAMESPACE&name=NAME
+
+The body is a newline each second while the pod must wait, then `open`. Any other ending means "ask
+again". Every pod in the cluster can reach this port, so it is served from a bare stream, where a
+connection can be counted and refused before it has cost anything.
+"""
+
+import asyncio
+import re
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from drainer.core.drain import start_of, terms_of
+from drainer.core.pod import Pod
+from drainer.kube import pods
+from drainer.kube.api import Api, ApiError
+from drainer.kube.mirror import Mirror
+from drainer.settings import Settings
+from drainer.tasks import Shared, wait_until
+from drainer.telemetry import metrics
+from drainer.telemetry.traces import Traces
+
+MOST_CONNECTIONS = 8192
+MOST_FROM_ONE_ADDRESS = 128  # hostNetwork pods share their node's
+_REQUEST = re.compile(
+    rb"GET /v1/gate/([0-9a-f-]{36})\?namespace=([a-z0-9-]{1,63})&name=([a-z0-9][a-z0-9.-]{0,252})"
+    rb" HTTP/1\.[01]\r\n"
+)
+# The kubelet and this process hear of a deletion at about the same time.
+_WATCH_LAG = 0.1
+# The leader names the outcome at the deadline, so it gets there first.
+_LEADER_FIRST = 0.25
+
+
+def _head(status: str) -> bytes:
+    return f"HTTP/1.1 {status}\r\nContent-Type: text/plain\r\nConnection: close\r\n\r\n".encode()
+
+
+class Allowance:
+    """So many a second for each key, counted in whole seconds so that nothing accumulates."""
+
+    def __init__(self, each: int) -> None:
+        self._each, self._second = each, 0
+        self._used: Counter[str] = Counter()
+
+    def take(self, key: str) -> bool:
+        if (second := int(time.monotonic())) != self._second:
+            self._second, self._used = second, Counter()
+        self._used[key] += 1
+        return self._used[key] <= self._each
+
+
+class Gate:
+    def __init__(self, api: Api, settings: Settings, known: Mirror[Pod], traces: Traces) -> None:
+        self._api, self._settings, self._pods, self._traces = api, settings, known, traces
+        self._connections: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
+        self._sources: Counter[str] = Counter()
+        self._calls = Allowance(50)
+        self._reads_by_source, self._reads = Allowance(4), Allowance(10)
+        self._reading: Shared[Pod | None] = Shared()
+
+    @asynccontextmanager
+    async def serving(self, port: int) -> AsyncIterator[None]:
+        server = await asyncio.start_server(self._accept, None, port, limit=4096)
+        try:
+            yield
+        finally:
+            server.close()
+            for task in self._connections:
+                task.cancel()  # each gate then asks another drainer replica
+            await asyncio.gather(*self._connections, return_exceptions=True)
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        source = (writer.get_extra_info("peername") or ("",))[0]
+        if len(self._connections) >= MOST_CONNECTIONS or self._sources[source] >= MOST_FROM_ONE_ADDRESS:
+            metrics.GATE_REFUSED.inc()
+            writer.transport.abort()
+            return
+        task = asyncio.create_task(self._serve(reader, writer, source))
+        self._connections[task] = writer
+        self._sources[source] += 1
+        metrics.GATE_WAITERS.inc()
+        task.add_done_callback(lambda _: self._close(task, source))
+
+    def _close(self, task: asyncio.Task[None], source: str) -> None:
+        self._connections.pop(task).close()
+        self._sources[source] -= 1
+        if not self._sources[source]:
+            del self._sources[source]
+        metrics.GATE_WAITERS.dec()
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, source: str) -> None:
+        with suppress(OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
+            async with asyncio.timeout(3):
+                asked = _REQUEST.match(await reader.readuntil(b"\r\n\r\n"))
+            if not self._calls.take(source):
+                metrics.GATE_REFUSED.inc()
+                await asyncio.sleep(1)  # a caller in a tight loop is slowed, not just refused
+                writer.write(_head("429 Too Many Requests"))
+            elif asked is None:
+                writer.write(_head("404 Not Found") + b"use /v1/gate/UID?namespace=NAMESPACE&name=NAME\n")
+            else:
+                writer.write(_head("200 OK"))
+                uid, namespace, name = (part.decode() for part in asked.groups())
+                if await self._wait(uid, namespace, name, source, writer):
+                    writer.write(b"open\n")
+
+    async def _wait(
+        self, uid: str, namespace: str, name: str, source: str, writer: asyncio.StreamWriter
+    ) -> bool:
+        began, changed = time.time(), asyncio.Event()
+        waited_for: Pod | None = None
+        with self._pods.waking(uid, changed):
+            pod = self._pods.items.get(uid)
+            if pod is None or (pod.has_finalizer and not pod.terminating):
+                await wait_until(changed, began + _WATCH_LAG)
+            while not writer.is_closing():
+                changed.clear()
+                try:
+                    pod = await self._look(uid, namespace, name, source)
+                except ApiError:
+                    await asyncio.sleep(0.5)
+                    return False
+                now, until = time.time(), 0.0
+                if pod and pod.terminating and pod.has_finalizer:
+                    terms = terms_of(pod, start_of(pod, began), self._settings.max_drain_timeout)
+                    until = terms.deadline + _LEADER_FIRST
+                if now >= until:
+                    if waited_for:
+                        self._traces.span(waited_for, "gate", began, now)
+                    return True
+                waited_for = pod
+                writer.write(b"\n")
+                await wait_until(changed, min(now + 1, until))
+        return False
+
+    async def _look(self, uid: str, namespace: str, name: str, source: str) -> Pod | None:
+        """The watch may lag, so "not terminating" and "unknown" are confirmed with the API server."""
+        pod = self._pods.items.get(uid)
+        if pod and (pod.terminating or not pod.has_finalizer) and self._pods.current:
+            return pod
+        if pod:
+            namespace, name = pod.namespace, pod.name
+        key = (uid, namespace, name)
+        # Made-up UIDs have an allowance of their own, so they cannot use up that of real pods.
+        if key not in self._reading and not (
+            self._reads_by_source.take(source) and self._reads.take("known" if pod else "unknown")
+        ):
+            metrics.GATE_REFUSED.inc()
+            raise ApiError(429, "too many gate calls")
+        return await self._reading.call(key, lambda: pods.get(self._api, namespace, name, uid))
