@@ -1,0 +1,85 @@
+image:
+  # No image is published: build the Dockerfile, push it, and name it here.
+  repository: haproxy-drainer
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+gate:
+  # Every armed pod pulls this, so mirror it close to the nodes. It needs a static /bin/busybox,
+  # which the `latest` tag does not have.
+  image: busybox:1.37.0-musl
+
+haproxy:
+  # Every HAProxy that sends to protected pods. With none, each drain lasts its whole drainTimeout.
+  #   - namespace: haproxy-controller
+  #     preset: haproxytech        # or haproxy-ingress
+  fleets: []
+  # How long the ingress controller has to withdraw a pod before drainer does it. The slower of the
+  # two presets takes up to 2 s.
+  headStart: 5s
+
+# `observe` arms nothing and writes nothing to HAProxy. It reports what each termination would cut.
+mode: enforce
+
+# The largest drainTimeout that an annotation may ask for. It bounds how long a node drain can take.
+maxDrainTimeout: 1h
+
+drift:
+  # Off, as repair reloads HAProxy. Drift is reported either way.
+  repair: false
+  # A difference that lasts this long is drift, and no longer lag.
+  after: 15s
+
+ingressStatus:
+  # Keep an Ingress's addresses when an ingress controller would empty them.
+  enabled: true
+  # Only for these Ingress classes. Empty means all.
+  classes: []
+  # A kept address goes once no Service or Node has had it for this long, which outlasts a reinstall.
+  expireAfter: 10m
+
+webhooks:
+  # Which namespaces drainer sees. kube-system and drainer's own are always left out.
+  namespaceSelector: {}
+
+certificates:
+  # Renewed when a third is left.
+  lifetime: 8760h
+
+tracing:
+  # otlp (over HTTP), zipkin (for a Jaeger older than 1.35) or none.
+  exporter: otlp
+  # Such as http://jaeger-collector.tracing:4318. Tracing is off until this or its OTEL_ variable is set.
+  endpoint: ""
+
+log:
+  level: info
+
+uninstall:
+  # How long `helm uninstall` lets drains finish. Keep it below Helm's --timeout, which is 300 s.
+  waitSeconds: 240
+
+# Two, so that gates and admission are answered while one restarts.
+replicaCount: 2
+resources:
+  requests:
+    cpu: 100m
+    memory: 128Mi
+  # No CPU limit, as throttling would delay admission. Memory has room for a large session dump.
+  limits:
+    memory: 512Mi
+# More environment variables, such as OTEL_EXPORTER_OTLP_HEADERS.
+env: []
+podAnnotations: {}
+podLabels: {}
+# Set runAsUser and runAsGroup to null on OpenShift, which assigns its own.
+podSecurityContext:
+  runAsUser: 65532
+  runAsGroup: 65532
+priorityClassName: ""
+nodeSelector:
+  kubernetes.io/os: linux
+tolerations: []
+affinity: {}
