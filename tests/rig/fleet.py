@@ -13,6 +13,7 @@ from tests.rig.cluster import Cluster
 from tests.rig.config import RigError
 from tests.rig.dialects import CONTROL_PORT, DIALECTS, Dialect
 from tests.rig.kube import Object, is_ready, merged, name_of
+from tests.rig.real_controllers import RULES, RealController
 from tests.rig.shell import wait_for
 from tests.rig.workload import Workload
 
@@ -156,7 +157,10 @@ class Fleet(Workload):
         annotations: dict[str, str] | None = None,
         pod_spec: Object | None = None,
         maxconn: int = 4000,
+        settings: dict[str, str] | None = None,
+        publish_service: str = "",
     ) -> None:
+        """Only a real controller takes `settings`, for its ConfigMap, and `publish_service`."""
         self.dialect = DIALECTS[preset]
         super().__init__(
             cluster, ns, self.dialect.label, kind, {"app.kubernetes.io/name": self.dialect.label}
@@ -168,6 +172,11 @@ class Fleet(Workload):
             maxconn,
         )
         self.annotations, self.pod_spec = annotations or {}, pod_spec
+        self.settings, self.publish_service = settings or {}, publish_service
+
+    @property
+    def real(self) -> bool:
+        return self.preset in self.cluster.images
 
     def deploy(self, wait: bool = True) -> "Fleet":
         """Create the fleet, or undo whatever has been changed in it."""
@@ -186,7 +195,8 @@ class Fleet(Workload):
         }
         service = {"selector": self.labels, "ports": [{"name": "http", "port": 80, "targetPort": "http"}]}
         for thing in [*supporting, {"kind": "Service", "metadata": {"name": self.name}, "spec": service}]:
-            self.cluster.apply(thing, None if thing["kind"].startswith(("Cluster", "IngressC")) else self.ns)
+            ns = thing["metadata"].get("namespace", self.ns)
+            self.cluster.apply(thing, None if thing["kind"].startswith("Cluster") else ns)
         workload = self.manifest(
             merged({"containers": [container]}, self.pod_spec), self.size, self.annotations
         )
@@ -214,24 +224,24 @@ class Fleet(Workload):
             "resources": ["services", "ingresses", "endpointslices"],
             "verbs": ["list", "watch"],
         }
-        role = {"kind": "ClusterRole", "metadata": {"name": "rig-ingress"}, "rules": [rule]}
-        binding = {
-            "kind": "ClusterRoleBinding",
-            "metadata": {"name": f"rig-ingress-{self.ns}"},
-            "roleRef": {
-                "apiGroup": "rbac.authorization.k8s.io",
-                "kind": "ClusterRole",
-                "name": "rig-ingress",
-            },
-            "subjects": [{"kind": "ServiceAccount", "name": "default", "namespace": self.ns}],
-        }
-        return container, [role, binding]
+        return container, self._permissions("rig-ingress", [rule])
 
     def _real_controller(self, image: str) -> tuple[Object, list[Object]]:
         """As _stand_in, for the image given to --controller."""
-        raise RigError(
-            f"the rig has no manifest for a real {self.preset} controller, so it cannot run {image}"
+        real = RealController(
+            self.preset, image, self.ns, self.name, self.watch_namespace, self.publish_service, self.settings
         )
+        return real.container(), [real.config_map(), *self._permissions("rig-real-ingress", RULES)]
+
+    def _permissions(self, name: str, rules: list[Object]) -> list[Object]:
+        role = {"kind": "ClusterRole", "metadata": {"name": name}, "rules": rules}
+        binding = {
+            "kind": "ClusterRoleBinding",
+            "metadata": {"name": f"{name}-{self.ns}"},
+            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": name},
+            "subjects": [{"kind": "ServiceAccount", "name": "default", "namespace": self.ns}],
+        }
+        return [role, binding]
 
     @property
     def replicas(self) -> list[Replica]:
