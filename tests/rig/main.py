@@ -1,8 +1,8 @@
 """usage: ./dev [--haproxy BINARY] [--controller PRESET=IMAGE.tar] COMMAND
 
   test [PYTEST ARGS]   run the tests; without root, only those that need no cluster
-  demo                 roll a Deployment under load, with and without drainer
-  bench                run the benchmark
+  demo [--jaeger]      roll a Deployment under load, with and without drainer; show its traces
+  bench [SECTION...]   run the benchmark; also takes --quick or --write-docs
   up                   boot a cluster that stays, which the commands above then reuse
   deploy               rebuild drainer's image and upgrade its release in that cluster
   in COMMAND...        run a command inside that cluster, such as kubectl or pytest
@@ -23,7 +23,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from tests.rig import config, images, lifecycle, programs
+from tests.rig import config, demo, images, lifecycle, programs
 from tests.rig.config import RigError, say
 from tests.rig.dialects import DIALECTS
 
@@ -162,6 +162,8 @@ def main(args: list[str]) -> int:
         deploy(images.build(), force=True)
         return 0
     with cluster():
+        if command == "demo" and "--jaeger" in rest:
+            return demo.with_browser(rest)
         return inside(
             sys.executable, "-m", {"demo": "tests.rig.demo", "bench": "tests.bench"}[command], *rest
         )

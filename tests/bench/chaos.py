@@ -1,0 +1,124 @@
+"""Rollouts under load, while HAProxy reloads, replicas lag and drainer is killed."""
+
+import random
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from statistics import median
+
+from tests.bench.section import Data, Verdict
+from tests.rig.app import App
+from tests.rig.cluster import Cluster
+from tests.rig.figures import progress, table
+from tests.rig.kube import Object, is_ready, name_of
+from tests.rig.release import NAMESPACE, Drainer
+from tests.rig.rollout import LAG, LONG_SHARE, PODS, RATE, new_app, roll
+from tests.rig.timeline import Timeline
+
+EXCLUSIVE = True
+APPS = 2
+LONG_SECONDS = 2
+SURGE = {"rollingUpdate": {"maxSurge": "100%", "maxUnavailable": 0}}
+
+
+class Faults:
+    def __init__(self, cluster: Cluster, apps: list[App]) -> None:
+        self.seed = random.randrange(2**32)
+        self.counts: Counter[str] = Counter()
+        self.stop = threading.Event()
+        self._cluster, self._apps = cluster, apps
+
+    def disturb_haproxy(self) -> None:
+        chance, replicas = random.Random(self.seed), self._apps[0].fleets[0].replicas
+        while not self.stop.wait(chance.uniform(0.5, 2.5)):
+            if chance.random() < 0.5:
+                chance.choice(replicas).reload()
+                self.counts["reloads"] += 1
+            else:
+                chance.choice(replicas).lag(chance.choice(self._apps).ns, chance.uniform(0, LAG))
+                self.counts["lags"] += 1
+
+    def kill_drainer(self) -> None:
+        chance, drainer = random.Random(self.seed + 1), Drainer(self._cluster)
+
+        def restarted(pod: Object) -> bool:
+            return is_ready(pod) and pod["status"]["containerStatuses"][0]["restartCount"] > 0
+
+        while not self.stop.wait(chance.uniform(1, 6)):
+            leader = drainer.leader()
+            victim = leader if chance.random() < 0.5 else chance.choice(drainer.pods())
+            drainer.kill(victim)
+            self.counts["kills"] += 1
+            self.counts["leader_kills"] += name_of(victim) == name_of(leader)
+            self._cluster.wait("pod", name_of(victim), NAMESPACE, restarted)
+            # A new pod, as the kubelet would make this one wait out a back-off after its next kill.
+            drainer.restore(changed=False)
+
+
+def run(cluster: Cluster, quick: bool) -> Data:
+    each = 2 if quick else 10
+    with ExitStack() as stack:
+        drainer = Drainer(cluster)
+        drainer.restore(changed=False)
+        stack.callback(drainer.restore, changed=False)
+        apps = [stack.enter_context(new_app(cluster)) for _ in range(APPS)]
+        timelines = [stack.enter_context(Timeline(cluster, app.ns)) for app in apps]
+        for app in apps:
+            app.deploy(PODS, "60s", strategy=SURGE, wait=False)
+        for app in apps:
+            app.wait_ready()
+        # One app's clients keep their connections alive, and the other's do not.
+        loads = [
+            app.load(rate=RATE / APPS, long_share=LONG_SHARE, long_seconds=LONG_SECONDS, keep_alive=bool(n))
+            for n, app in enumerate(apps)
+        ]
+        faults = Faults(cluster, apps)
+
+        def keep_rolling(n: int) -> None:
+            for number in range(each):
+                if faults.stop.is_set():
+                    return
+                took = roll(apps[n], timelines[n], loads[n]).until_gone
+                progress(f"app {n + 1}, rollout {number + 1}/{each}: {took:.1f} s, {loads[n].result}")
+
+        with ThreadPoolExecutor(APPS + 2) as pool:
+            disturbing = [pool.submit(faults.disturb_haproxy), pool.submit(faults.kill_drainer)]
+            try:
+                list(pool.map(keep_rolling, range(APPS)))
+            finally:
+                faults.stop.set()
+            for future in disturbing:
+                future.result()
+        results = [load.stop() for load in loads]
+        return {
+            "rollouts": APPS * each,
+            "seed": faults.seed,
+            **{fault: faults.counts[fault] for fault in ("reloads", "lags", "kills", "leader_kills")},
+            "sent": sum(result.sent for result in results),
+            "failures": dict(Counter(failure.cause for result in results for failure in result.failures)),
+            "unarmed": sum(len(timeline.unarmed) for timeline in timelines),
+            "stop_delays": sorted(delay for app in apps for delay in app.collector.stop_delays().values()),
+        }
+
+
+def details(data: Data) -> str:
+    delays = data["stop_delays"]
+    failures = ", ".join(f"{count} ({cause})" for cause, count in data["failures"].items())
+    rows = [
+        ("Rollouts", data["rollouts"]),
+        ("HAProxy reloads", data["reloads"]),
+        ("Changes of a replica's lag", data["lags"]),
+        ("drainer kills", f"{data['kills']}, of which {data['leader_kills']} hit the leader"),
+        ("Pods created unarmed, as admission failed open", data["unarmed"]),
+        ("Requests", f"{data['sent']:,}"),
+        ("Failed requests", failures or 0),
+        ("Last response to SIGTERM", f"median {median(delays):.2f} s, worst {max(delays):.2f} s"),
+    ]
+    return table(["Measure", "Result"], rows)
+
+
+def verdicts(data: Data) -> list[Verdict]:
+    failed = sum(data["failures"].values())
+    what = f"Failed requests over {data['rollouts']} rollouts with reloads, lag and kills"
+    return [Verdict(what, "0", f"{failed} of {data['sent']:,}", not failed)]
