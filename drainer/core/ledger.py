@@ -7,7 +7,7 @@ The ledger remembers each slot's former addresses, and picks the cheapest readin
 - One possible owner: the counter is that owner's.
 - Several: one session dump lists the strays. No more can arise, so later polls only look those up.
 - In *doubt*, as the slot may have had an address that no poll saw (the first sight of it, or sessions
-  arrived around a change): the same dump, but only in a *census*, which each new drain asks for once.
+  arrived around a change): the same dump, but only in a *census*, which each new drain asks for.
 
 A poll is `absorb`, then `to_dump` and `absorb_dump`, then `to_look_up` and `absorb_look_up`.
 """
@@ -20,6 +20,8 @@ from drainer.core.servers import Address, Server, Session, SlotKey, Stat, Target
 
 # A connect retry hides from every counter for 1 s; the rest is margin.
 SETTLE = 1.2
+# How many IPs' departures a worker's ledger keeps. Forgetting one only costs a look at the kernel.
+_MOST_DEPARTURES = 4096
 
 
 @dataclass(slots=True)
@@ -29,7 +31,6 @@ class Slot:
     doubt: bool = True
     former: frozenset[Address] = frozenset()
     strays: list[Session] | None = None  # None until a dump since the last change
-    reused_before: int = 0  # `server.reused` when the slot last had another address
 
     @property
     def owners(self) -> frozenset[Address]:
@@ -51,6 +52,8 @@ class Slot:
 class Ledger:
     slots: dict[SlotKey, Slot] = field(default_factory=dict)
     queues: dict[str, int] = field(default_factory=dict)  # requests that wait for any server of a backend
+    # By IP: the slots that it has left, each with its `reused` counter as last seen before.
+    _departures: dict[str, dict[tuple[SlotKey, Address], int]] = field(default_factory=dict)
     _by_ip: dict[str, list[Slot]] | None = None
 
     def absorb(self, stat: Stat, at: float, *, whole: bool) -> None:
@@ -76,7 +79,7 @@ class Ledger:
         if server.address != before.address:
             if not before.address.placeholder:
                 slot.former |= {before.address}
-            slot.reused_before = before.reused
+                self._depart(before)
             slot.changed_at, slot.strays, slot.doubt = at, None, slot.doubt or arrived
             self._by_ip = None
         elif arrived and server.address.placeholder:
@@ -85,6 +88,33 @@ class Ledger:
             if slot.former:
                 self._by_ip = None
             slot.doubt, slot.former, slot.strays = False, frozenset(), None
+
+    def _depart(self, server: Server) -> None:
+        left = self._departures[server.address.ip] = self._departures.pop(server.address.ip, {})
+        left[server.key, server.address] = server.reused
+        if len(self._departures) > _MOST_DEPARTURES:
+            del self._departures[next(iter(self._departures))]
+
+    def pool_may_reach(self, target: Target) -> bool:
+        """A slot that had the target's address, or may have, has since reused a connection.
+
+        Before 3.2 that connection can still lead to the target, though HAProxy prints the new address.
+        """
+        left = [
+            (self.slots.get(key), reused)
+            for ip in target.ips
+            for (key, address), reused in self._departures.get(ip, {}).items()
+            if address in target
+        ]
+        # With no sight of the target leaving or staying, it may have left any slot before the first poll.
+        seen = left or any(slot.server.address in target for slot in self.of(target))
+        return any(
+            slot.server.reused > reused
+            and slot.server.address not in target
+            and (slot.server.load or not slot.server.maint)
+            for slot, reused in (left if seen else ((slot, 0) for slot in self.slots.values()))
+            if slot
+        )
 
     def of(self, target: Target) -> Iterator[Slot]:
         """The slots that have the target's address, or may still hold sessions to it."""
@@ -113,8 +143,8 @@ class Ledger:
         for key, found in strays.items():
             slot = self.slots[key]
             slot.former |= {s.address for s in found if s.address and not s.address.placeholder}
-            # With no other owner, a session that has yet to connect can only go to the present one.
-            slot.doubt, slot.strays = False, found if slot.former else None
+            # With one owner the counter is enough, and a session that has yet to connect is that one's.
+            slot.doubt, slot.strays = False, found if len(slot.owners) > 1 else None
         self._by_ip = None
 
     def to_look_up(self, targets: Iterable[Target]) -> set[Session]:

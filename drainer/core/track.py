@@ -1,5 +1,6 @@
 """Whether one pod is clear on one replica, worked out from poll after poll."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
@@ -8,6 +9,8 @@ from drainer.core.servers import Address, SlotKey, Stat, Target
 
 # The most notes that one replica adds to a trace; a reload loop could otherwise add thousands.
 _MOST_NOTES = 64
+# A census misses a slot whose only session is in a connect retry. So it is taken again, within SETTLE.
+RECOUNT = 1.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,18 +81,17 @@ class ServerTrack(Track):
     sent: int = 0  # requests seen to arrive since the first poll
     pooled: int | None = None  # connections that the kernel has to the pod; None until it is asked
     needs_sockets: bool = False
+    recount_at: float = math.inf  # the first poll to begin after this must be a census
     pid: int | None = None
     arrivals: dict[tuple[int, SlotKey], int] = field(default_factory=dict)
     slots: set[tuple[int, SlotKey]] = field(default_factory=set)
 
     def observe(self, view: View, target: Target, start: float) -> None:
-        if view.blind_since is not None and view.blind_since > start:
-            self.lose(view.at, "HAProxy reloaded, and a stats socket cannot see the old worker")
-            self.seen_at, self.next_poll = view.at, view.at + 0.5
-            return
         if self.pid not in (None, view.current.pid):
             self.note(view.at, "HAProxy reloaded")
         first, self.pid = self.pid is None, view.current.pid
+        if first:
+            self.recount_at = view.done + RECOUNT
         routed, sessions, arrivals = self._share(view, target)
         arrived = sum(abs(total - self.arrivals.get(key, 0)) for key, total in arrivals.items())
         if first or routed or self.routed or arrived:
@@ -100,9 +102,20 @@ class ServerTrack(Track):
         self.sent += 0 if first else arrived
         self.routed, self.arrivals = routed, arrivals
         settle = self.quiet_since + SETTLE - view.at
-        pooled = view.pools_follow_slots and self.pooled != 0 and self._pool_in_use(view, target)
-        self.needs_sockets = pooled and not (routed or sessions) and settle < SETTLE / 2
-        if routed:
+        pooled = (
+            view.pools_follow_slots
+            and self.pooled != 0
+            and not (routed or sessions)
+            and any(worker.ledger.pool_may_reach(target) for worker in view.workers)
+        )
+        if self.pooled and not pooled:
+            self.pooled = None
+        self.needs_sockets = pooled and settle < SETTLE / 2
+        if view.blind_since is not None and view.blind_since > start:
+            # `routed` is still true to the current worker, so that it is still written to.
+            self.lose(view.at, "HAProxy reloaded, and a stats socket cannot see the old worker")
+            self.seen_at, self.next_poll = view.at, view.at + (0.1 if routed else 0.5)
+        elif routed:
             self._conclude(view, sessions, f"still routed, {count(sessions, 'session')}", 0.1)
         elif sessions:
             self._conclude(view, sessions, count(sessions, "session"), 0.05)
@@ -113,9 +126,14 @@ class ServerTrack(Track):
         else:
             self._conclude(view, 0, "", 0.5)
 
+    def recounted(self) -> None:
+        self.recount_at = math.inf
+
     def observe_sockets(self, peers: Mapping[Address, int] | None, target: Target) -> None:
         """The kernel's connections by peer, or None where the transport cannot read them."""
         self.pooled = sum(number for peer, number in (peers or {}).items() if peer in target)
+        if peers is None and self.seen_at is not None:
+            self.note(self.seen_at, "this transport cannot check for pooled connections to the pod")
         if not self.pooled:
             self.next_poll = 0.0
 
@@ -138,17 +156,6 @@ class ServerTrack(Track):
                     sessions += worker.ledger.queues.get(server.backend, 0)
         return routed, sessions, arrivals
 
-    def _pool_in_use(self, view: View, target: Target) -> bool:
-        """A slot that the pod had now serves another, and has reused a connection since."""
-        for worker in view.workers:
-            for pid, key in self.slots:
-                slot = worker.ledger.slots.get(key) if pid == worker.pid else None
-                if slot is None or slot.server.maint or slot.server.address in target:
-                    continue
-                if slot.server.reused > slot.reused_before:
-                    return True
-        return False
-
 
 @dataclass(slots=True)
 class FrontTrack(Track):
@@ -164,7 +171,7 @@ class FrontTrack(Track):
         in_flight = sum(max(b.current, b.queued) for s in stats for b in s.backends if b.name not in internal)
         connections = sum(front.current for front in fronts)
         requests = sum(front.requests for front in fronts)
-        if requests != self.requests:
+        if requests != self.requests or in_flight:  # a client may ask again as soon as a response ends
             self.requests, self.quiet_since = requests, view.done
         # A stopped frontend answers "Connection: close" (or GOAWAY), which is how kept-alive clients
         # leave without an error. It also stops accepting, so this waits for the balancer to notice.

@@ -55,7 +55,7 @@ def correct(
 ) -> Write | None:
     """What a claimed slot needs, if it changed hands under a write or its pod is staying after all."""
     if server.address.placeholder:
-        return Write(server, "maint") if server.draining else None
+        return None if server.maint else Write(server, "maint")
     if (server.maint or server.draining) and ready(server.address) and not leaving(server.address):
         return Write(server, "ready")
     return None

@@ -12,7 +12,8 @@ SILENCE = 3.0
 LARGEST_REPLY = 128 * 2**20
 # HAProxy reads commands into a 16 kB buffer, and misbehaves when it is full.
 _LARGEST_WRITE = 4096
-_PROMPT = re.compile(rb"\n(?:master(?:\[ReloadFailed\])?)?> ")
+# When a worker exits before it answers, the master's prompt comes with nothing before it.
+_PROMPT = re.compile(rb"(?:\A|\n)((?:master(?:\[ReloadFailed\])?)?> )")
 
 
 class Silent(HAProxyError):
@@ -76,7 +77,7 @@ class Connection:
         buffer, start, total = bytearray(), 0, 0
         while len(replies) < len(commands):
             if found := _PROMPT.search(buffer, start):
-                replies.append(bytes(memoryview(buffer)[: found.start() + 1]))
+                replies.append(bytes(memoryview(buffer)[: found.start(1)]))
                 del buffer[: found.end()]
                 start = 0
                 continue

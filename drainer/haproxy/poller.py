@@ -24,6 +24,7 @@ _T = TypeVar("_T")
 _BYTES_A_SECOND = 1_200_000
 _SHORTEST_PAUSE = 0.02  # two readings must be apart to be two samples
 _LONGEST_PAUSE = 0.4
+_CLAIM_RETRY = 1.0
 
 
 class Poller:
@@ -49,7 +50,7 @@ class Poller:
         self._claims_for, self._on_reading = claims_for, on_reading
         self._wake = asyncio.Event()
         self._census = False
-        self._whole_due = 0.0
+        self._whole_due = self._claim_due = 0.0
 
     def follow(self, order: Order) -> None:
         track = FrontTrack(self.replica.name) if order.own else ServerTrack(self.replica.name)
@@ -97,7 +98,8 @@ class Poller:
     async def _poll(self) -> None:
         orders = dict(self.orders)  # a drain that joins from here on waits for its own census
         servers = {o: t for o, t in orders.items() if isinstance(t, ServerTrack)}
-        census, self._census = self._census, False
+        recounting = [track for track in servers.values() if track.recount_at <= time.time()]
+        census, self._census = self._census or bool(recounting), False
         whole = census or not servers or len(servers) < len(orders) or time.time() >= self._whole_due
         claimed = {claim.backend for claim in self._cluster.claims if claim.replica == self.uid}
         claimed |= {backend for backend, _ in self.stale}
@@ -110,6 +112,8 @@ class Poller:
         if self.view is None:
             log.info("reading replica %s, HAProxy %s", self.replica.name, self.replica.version)
         self.view, self.error = view, ""
+        for recounted in recounting:
+            recounted.recounted()
         for order, track in orders.items():
             if isinstance(track, ServerTrack):
                 track.observe(view, order.target, order.start)
@@ -139,7 +143,8 @@ class Poller:
             elif track.routed:
                 for server in writes.addressed(ledger, order.target):
                     # One that the ingress controller has drained itself needs no head start.
-                    if (view.at >= order.write_at or server.draining) and not order.foreign(server.address):
+                    due = view.at >= order.write_at or server.draining or not server.weight
+                    if due and not order.foreign(server.address):
                         owners[server] = order
         for slot in ledger.slots.values() if self.stale else ():
             server = slot.server
@@ -149,22 +154,28 @@ class Poller:
         for server in spared:
             if owner := owners[server]:
                 orders[owner].waiting_for += f", as the last working server of {server.backend}"
-        wanted = {Claim(self.uid, *write.server.key) for write in planned}
+        wanted = {Claim(self.uid, *write.server.key): write for write in planned}
         self.needed.update(dict.fromkeys(wanted, view.at))
-        if not wanted <= self._cluster.claims:
-            # Storing takes time, in which a slot may change hands. So the write waits for a new reading.
-            involved = {owner for write in planned if (owner := owners[write.server])}
-            if await self._cluster.claim(wanted | self._claims_for(involved)):
-                self.hurry()
-            planned = []
-        planned += self._corrections(view)
-        if planned and await self._attempt(self.replica.write, view, planned):
-            for write in planned:
+        unclaimed = wanted.keys() - self._cluster.claims
+        sending = [write for claim, write in wanted.items() if claim not in unclaimed]
+        sending += self._corrections(view)
+        # A backend that a partial reading left out may have changed since it was last seen.
+        fresh = {backend.name for backend in view.current.stat.backends}
+        sending = [write for write in sending if write.server.backend in fresh]
+        if sending and await self._attempt(self.replica.write, view, sending):
+            for write in sending:
                 log.info("%s (%s) on replica %s", write, write.server.address, self.replica.name)
                 metrics.HAPROXY_WRITES.labels(write.state).inc()
                 if owner := owners.get(write.server):
                     orders[owner].note(time.time(), str(write))
             self.hurry()  # read back
+        if unclaimed and time.time() >= self._claim_due:
+            # Storing takes time, in which a slot may change hands. So the write waits for a new reading.
+            involved = {owner for claim in unclaimed if (owner := owners[wanted[claim].server])}
+            if await self._cluster.claim(unclaimed | self._claims_for(involved)):
+                self.hurry()
+            else:
+                self._claim_due = time.time() + _CLAIM_RETRY
 
     def _corrections(self, view: View) -> list[Write]:
         found = []

@@ -1,5 +1,6 @@
 """HAProxy's replies, parsed. No I/O. A reply that is cut or strange raises, and never reads as zero."""
 
+import csv
 import ipaddress
 import re
 import sys
@@ -29,7 +30,7 @@ _COLUMNS = {
     27: "iid", 32: "type", 48: "req_tot", 73: "addr", 76: "algo", 85: "reuse",
 }  # fmt: skip
 _NAME = re.compile(r"[A-Za-z0-9_.:-]+")
-_LISTED = re.compile(rb"(0x[0-9a-f]+): .*? be=(\S+) srv=(\S+)")
+_LISTED = re.compile(rb"^(0x[0-9a-f]+): .*? be=(\S+) srv=(\S+)", re.MULTILINE)
 _DUMPED = re.compile(
     rb"(?:0x)?([0-9a-f]+): \[[^\]\n]*\] id=(\d+)(?:.*\n)+?"
     rb"  backend=(\S+).*\n  server=(\S+) \(id=-?\d+\)(?: addr=(\S+))?"
@@ -42,7 +43,7 @@ def _reading(command: str, reply: bytes) -> Iterator[None]:
         raise HAProxyError(f"the reply to `{command}` was cut short")
     try:
         yield
-    except (ValueError, IndexError, KeyError):
+    except (ValueError, IndexError, KeyError, csv.Error):
         opening = reply[:60].decode(errors="replace").strip()
         raise HAProxyError(f"cannot read the reply to `{command}`: {opening!r}") from None
 
@@ -99,7 +100,13 @@ def parse_stat(reply: bytes) -> Stat:
         if any(columns[index] != name for index, name in _COLUMNS.items()):
             raise ValueError
         for line in lines:
-            row = line.split(",", 86)
+            if '"' in line:  # a health check's text, which may hold commas
+                (row,) = csv.reader([line])
+                width = len(row)
+            else:
+                row, width = line.split(",", 86), line.count(",") + 1
+            if width != len(columns):
+                raise ValueError
             kind = row[32]
             if kind == "2":
                 stat.servers.append(
@@ -131,9 +138,10 @@ def parse_listing(reply: bytes, keys: set[SlotKey]) -> list[str]:
     """The handles of these slots' sessions, in plain `show sess`."""
     wanted = {(backend.encode(), slot.encode()) for backend, slot in keys}
     with _reading("show sess", reply):
-        if not reply.startswith(b"0x"):  # the command's own session is always there
+        listed = _LISTED.findall(reply)
+        if not listed or len(listed) != reply.count(b"\n") - 1:  # the command's own is always there
             raise ValueError
-        return [found[1].decode() for found in _LISTED.finditer(reply) if (found[2], found[3]) in wanted]
+        return [handle.decode() for handle, backend, slot in listed if (backend, slot) in wanted]
 
 
 def parse_sessions(reply: bytes) -> list[Session]:
@@ -155,12 +163,14 @@ def parse_sessions(reply: bytes) -> list[Session]:
 def parse_socket_table(table: bytes) -> Counter[Address]:
     """Established connections by peer, in the kernel's /proc/net/tcp and tcp6."""
     peers: Counter[bytes] = Counter()
-    for line in table.splitlines():
-        fields = line.split(None, 4)
-        if len(fields) == 5 and fields[3] == b"01":
-            peers[fields[2]] += 1
     found: Counter[Address] = Counter()
     try:
+        if table.split(None, 2)[:2] != [b"sl", b"local_address"] or not table.endswith(b"\n"):
+            raise ValueError
+        for line in table.splitlines():
+            _, _, peer, state, _ = line.split(None, 4)
+            if state == b"01":
+                peers[peer] += 1
         for peer, number in peers.items():
             host, port = peer.decode().split(":")
             packed = bytes.fromhex(host)  # 32-bit words, each little-endian

@@ -34,6 +34,7 @@ class Replica:
         self._connection: Connection | None = None
         self._ledgers: dict[int, Ledger] = {}
         self._counted: set[int] = set()  # workers that have had a census
+        self._born = (0, 0.0)  # through a stats socket: the worker's pid, and its latest possible start
 
     async def read(
         self, targets: Sequence[Target], backends: Callable[[int], set[str]], *, whole: bool, census: bool
@@ -116,17 +117,20 @@ class Replica:
                 raise HAProxyError("HAProxy reloaded before a write")
             replies = await self._ask(connection, pid, commands)
         for command, reply in zip(commands, replies, strict=True):
-            if reply.strip():
+            if reply != b"\n":
                 raise HAProxyError(f"`{command}` was refused: {reply.decode(errors='replace').strip()[:80]}")
 
     async def _read(
         self, targets: Sequence[Target], backends: Callable[[int], set[str]], whole: bool
     ) -> View:
+        whole |= self.master and self._connection is None  # after a restart, a pid may be another's
         async with self._connected() as connection:
             at, before = time.time(), connection.received
             processes = await self._processes(connection)
+            blind_since = None if self.master else self._started(processes[0])
             self.version = processes[0].version
             self._ledgers = {p.pid: self._ledgers.get(p.pid) or Ledger() for p in processes}
+            self._counted.intersection_update(self._ledgers)
             workers = []
             for process in processes:
                 ledger = self._ledgers[process.pid]
@@ -140,8 +144,15 @@ class Replica:
             time.time(),
             workers,
             pools_follow_slots=protocol.series(self.version) < (3, 2),
-            blind_since=None if self.master else at - processes[0].uptime,
+            blind_since=blind_since,
         )
+
+    def _started(self, process: Process) -> float:
+        """Uptime is in whole seconds, so each reading gives only a bound."""
+        pid, known = self._born
+        bound = time.time() - process.uptime
+        self._born = process.pid, min(bound, known) if pid == process.pid and bound < known + 2 else bound
+        return self._born[1]
 
     async def _stat(
         self, connection: Connection, pid: int, targets: Sequence[Target], backends: set[str], whole: bool

@@ -1,0 +1,57 @@
+"""The IPv6 scenario. Loopback has only ::1, so this runs in a network namespace of its own."""
+
+import asyncio
+import fcntl
+import socket
+import struct
+import sys
+from contextlib import suppress
+
+from tests.haproxy.lab import Lab, RequestsFailed
+from tests.rig.dialects import HAPROXY_INGRESS, HAPROXYTECH, Dialect
+
+IPS = ("fd00::a:2", "fd00::a:3", "fd00::a:4")
+_SIOCSIFFLAGS, _SIOCSIFADDR, _IFF_UP = 0x8914, 0x8916, 1
+
+
+def configure_loopback() -> None:
+    with socket.socket(socket.AF_INET6, socket.SOCK_DGRAM) as handle:
+        _, flags = struct.unpack("16sH22x", fcntl.ioctl(handle, 0x8913, struct.pack("16sH22x", b"lo", 0)))
+        assert not flags & _IFF_UP, "this is not a new network namespace"
+        fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+        for ip in IPS:
+            request = struct.pack("16sIi", socket.inet_pton(socket.AF_INET6, ip), 128, 1)
+            fcntl.ioctl(handle, _SIOCSIFADDR, request)
+
+
+async def scenario(lab: Lab) -> None:
+    old, new, spare = [await lab.pod(ip) for ip in IPS]
+    proxy = await lab.proxy(old)
+    await lab.hold(proxy.http, old)
+    drain = await lab.delete(old)
+    await proxy.route(new, spare)
+    await lab.load(proxy.http)
+    await lab.lead()  # it can find the session only in a dump
+    await drain.stays_held()
+    assert drain.track(proxy).sessions == 1
+    assert (await lab.replicas.pollers[proxy.name].replica.peers())[old.address] == 1
+    old.finish.set()
+    await lab.assert_held(drain, await lab.delete(spare, head_start=0))
+    assert proxy.link.states == ["drain", "maint"]
+
+
+async def run(binary: str, dialect: Dialect, control: bool) -> None:
+    lab = Lab(binary, dialect, control=control)
+    try:
+        await lab.lead()
+        with suppress(*([RequestsFailed] if control else [])):
+            await scenario(lab)
+        assert bool(lab.failures) == control
+    finally:
+        await lab.close()
+
+
+if __name__ == "__main__":
+    configure_loopback()
+    for dialect, control in ((HAPROXYTECH, False), (HAPROXY_INGRESS, False), (HAPROXYTECH, True)):
+        asyncio.run(run(sys.argv[1], dialect, control))

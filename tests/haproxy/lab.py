@@ -1,0 +1,339 @@
+"""One test's world: pods, HAProxy replicas, clients, and the product's leader watching over them."""
+
+import asyncio
+import functools
+import itertools
+import random
+import shutil
+import socket
+import tempfile
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from drainer.core.drain import Outcome, Release, Terms, decide
+from drainer.core.ledger import SETTLE
+from drainer.core.pod import Arming, Pod
+from drainer.core.servers import Address, Target
+from drainer.core.track import Track
+from drainer.core.writes import Claim
+from drainer.haproxy.connection import Link
+from drainer.haproxy.order import Order
+from drainer.haproxy.replica import Replica
+from drainer.haproxy.replicas import Replicas
+from drainer.settings import FleetSettings
+from tests.haproxy.proxy import Process, Proxy
+from tests.haproxy.traffic import PATIENCE, App, Client, until
+from tests.rig.dialects import DIALECTS, Dialect, Endpoint
+
+APP_PORT = 21000
+NEVER = 3600.0
+
+
+class RequestsFailed(AssertionError):
+    pass
+
+
+def controlled(test: Callable[..., Awaitable[None]]) -> Callable[..., Awaitable[None]]:
+    """Run the test again with the pod killed at its deletion. Its traffic must then fail."""
+
+    @pytest.mark.parametrize("control", [False, True], ids=["drained", "control"])
+    @functools.wraps(test)
+    async def run(lab: "Lab", **arguments: Any) -> None:
+        if lab.control:
+            with pytest.raises(RequestsFailed):
+                await test(lab, **arguments)
+        else:
+            await test(lab, **arguments)
+
+    return run
+
+
+both_controllers = pytest.mark.parametrize("dialect", DIALECTS.values(), ids=list(DIALECTS))
+
+
+@dataclass
+class MemoryCluster:
+    claims: frozenset[Claim] = frozenset()
+    ready: set[Address] = field(default_factory=set)
+    leaving: set[Target] = field(default_factory=set)
+    down: bool = False
+    calls: int = 0
+
+    async def claim(self, claims: Iterable[Claim]) -> bool:
+        self.calls += 1
+        await asyncio.sleep(0.01)
+        if not self.down:
+            self.claims |= set(claims)
+        return not self.down
+
+    def is_ready(self, address: Address) -> bool:
+        return address in self.ready
+
+    def is_leaving(self, address: Address) -> bool:
+        return any(address in target for target in self.leaving)
+
+
+@dataclass
+class Drain:
+    victim: App | Proxy
+    terms: Terms
+    order: Order
+    release: Release | None = None
+    released_at: float = 0.0
+    task: asyncio.Task[None] | None = None
+
+    def track(self, proxy: Proxy) -> Track:
+        return self.order.tracks.get(proxy.name) or Track(proxy.name)
+
+    def __str__(self) -> str:
+        return f"{self.release}: {[(t.replica, t.waiting_for, t.notes) for t in self.order.tracks.values()]}"
+
+    async def stays_held(self, seconds: float = SETTLE + 0.6) -> None:
+        """By default, for longer than a drain that saw nothing would take."""
+        await asyncio.sleep(seconds)
+        assert self.release is None, str(self)
+
+    async def ended(self) -> Release:
+        deadline = time.monotonic() + PATIENCE
+        while self.release is None:
+            assert time.monotonic() < deadline, f"still held: {self}"
+            await asyncio.sleep(0.01)
+        return self.release
+
+
+class Lab:
+    """Each has a /24 of loopback to itself, so tests run side by side on fixed ports."""
+
+    def __init__(self, binary: str, dialect: Dialect, *, control: bool = False) -> None:
+        self.binary, self.control = binary, control
+        self.cluster = MemoryCluster()
+        self.failures: list[str] = []
+        self.replicas: Replicas
+        self._directory = Path(tempfile.mkdtemp(prefix="lab"))  # a socket's path must be short
+        self._lease, self._network = _lease_network()
+        self._hosts = itertools.count(2)
+        # Free slots point at a port that is this lab's, and closed.
+        self._closed = socket.socket()
+        self._closed.bind(("127.0.0.1", 0))
+        self.dialect = replace(dialect, placeholder=Endpoint(*self._closed.getsockname()))
+        self._apps: list[App] = []
+        self._processes: list[Process] = []
+        self._links: dict[str, Link] = {}
+        self._drains: list[Drain] = []
+        self._clients: dict[Client, asyncio.Task[None]] = {}
+        self._leader: asyncio.Task[None] | None = None
+        self._tasks: asyncio.TaskGroup
+
+    def new_ip(self) -> str:
+        return f"{self._network}.{next(self._hosts)}"
+
+    async def pod(
+        self, ip: str = "", ports: tuple[int, ...] = (APP_PORT,), host_network: bool = False
+    ) -> App:
+        app = App(ip or self.new_ip(), ports, host_network=host_network)
+        self._apps.append(app)
+        await app.start()
+        self.cluster.ready |= {Address(app.ip, port) for port in ports}
+        return app
+
+    async def pods(self, number: int) -> list[App]:
+        return [await self.pod() for _ in range(number)]
+
+    def unstarted_proxy(self) -> Proxy:
+        proxy = Proxy(self.binary, self._new_directory(), self.dialect, self.new_ip())
+        self._processes.append(proxy)
+        return proxy
+
+    async def proxy(self, *pods: App | Endpoint, watched: bool = True, **options: Any) -> Proxy:
+        """A replica with these pods in its backend `app`."""
+        proxy = self.unstarted_proxy()
+        proxy.define("app", *pods, **options)
+        await proxy.start()
+        if watched:
+            await self.watch(proxy)
+        return proxy
+
+    async def hop(self, config: str) -> None:
+        """An HAProxy that drainer knows nothing of."""
+        process = Process(self.binary, self._new_directory())
+        self._processes.append(process)
+        process.config.write_text(config)
+        await process.start()
+
+    async def watch(self, proxy: Proxy, link: Link | None = None) -> None:
+        self._links[proxy.name] = link or proxy.link
+        self._add(proxy.name)
+        await until(lambda: self.replicas.pollers[proxy.name].error != "not read yet", "the replica is read")
+
+    def forget(self, proxy: Proxy) -> None:
+        del self._links[proxy.name]
+        self.replicas.remove(proxy.name)
+
+    async def lead(self, *, read_only: bool = False) -> None:
+        """Start a leader that knows only what the cluster holds."""
+        await self.depose()
+        started = asyncio.Event()
+
+        async def run() -> None:
+            async with asyncio.TaskGroup() as self._tasks:
+                self.replicas = Replicas(self._tasks, self.cluster, idle=5.0, read_only=read_only)
+                for name in self._links:
+                    self._add(name)
+                for drain in self._drains:
+                    drain.order = replace(drain.order, tracks={}, changed=asyncio.Event())
+                    self._follow(drain)
+                started.set()
+                await asyncio.Future()
+
+        self._leader = asyncio.create_task(run())
+        await started.wait()
+
+    async def depose(self) -> None:
+        if leader := self._leader:
+            self._leader = None
+            leader.cancel()
+            await asyncio.wait([leader])
+            if not leader.cancelled():
+                leader.result()
+
+    async def delete(
+        self, victim: App | Proxy, *, head_start: float = NEVER, min_drain: float = 0.0, timeout: float = 60.0
+    ) -> Drain:
+        """Begin a drain. The victim dies the instant that it is released."""
+        if self.control:
+            await self._kill_at_once(victim)
+        now = time.time()
+        if isinstance(victim, App):
+            uid, target = str(victim.address), victim.target
+            self.cluster.ready = {address for address in self.cluster.ready if address not in target}
+        else:
+            uid, target = victim.name, Target(frozenset({victim.ip}))
+        self.cluster.leaving.add(target)
+        order = Order(uid, target, now, now + head_start, close_at=now + min_drain)
+        drain = Drain(victim, Terms(now, now + min_drain, now + timeout), order)
+        self._drains.append(drain)
+        if self._leader:
+            self._follow(drain)
+        return drain
+
+    def reprieve(self, drain: Drain) -> None:
+        """The deletion did not follow, and the pod is an endpoint as before."""
+        assert drain.task and isinstance(drain.victim, App)
+        drain.task.cancel()
+        self._drains.remove(drain)
+        self.cluster.leaving.remove(drain.order.target)
+        self.cluster.ready.add(drain.victim.address)
+
+    def client(self, to: Address, host: str = "app", cookie: str = "", keep_alive: bool = False) -> Client:
+        headers = f"host: {host}\r\n" + (f"cookie: slot={cookie}\r\n" if cookie else "")
+        return Client(to, self.failures, keep_alive=keep_alive, headers=headers)
+
+    def send(self, to: Address, path: str, **options: Any) -> Client:
+        client = self.client(to, **options)
+        self._clients[client] = asyncio.create_task(client.ask(path))
+        return client
+
+    async def hold(self, to: Address, pod: App, path: str = "/hold", **options: Any) -> None:
+        """Put a request in flight on the pod, until `pod.finish` is set."""
+        before = pod.busy
+        self.send(to, path, **options)
+        await until(lambda: pod.busy > before, "the request reaches the pod")
+
+    async def load(
+        self, to: Address, clients: int = 4, path: str = "/60", pause: float = 0.0, **options: Any
+    ) -> list[Client]:
+        started = [self.client(to, **options) for _ in range(clients)]
+        for client in started:
+            self._clients[client] = asyncio.create_task(client.repeat(path, pause))
+            await asyncio.sleep(0.013)  # out of step with each other
+        await until(lambda: all(client.answered for client in started), "every client has an answer")
+        return started
+
+    async def assert_held(self, *drains: Drain) -> None:
+        """The pods go long before their deadlines, and no request fails, before or after."""
+        for drain in drains:
+            assert (await drain.ended()).outcome is Outcome.DRAINED, str(drain)
+        await asyncio.sleep(0.3)
+        await self.assert_no_failure()
+
+    async def assert_no_failure(self) -> None:
+        for client in self._clients:
+            client.stopping = True
+        for app in self._apps:
+            app.finish.set()
+        async with asyncio.timeout(PATIENCE):
+            await asyncio.gather(*self._clients.values())
+        if self.failures or any(app.cut for app in self._apps):
+            raise RequestsFailed(f"{self.failures[:5]}; cut in the pods: {[app.cut for app in self._apps]}")
+
+    async def close(self) -> None:
+        try:
+            await self.depose()
+        finally:
+            for victim in (*self._processes, *self._apps):
+                victim.kill()
+            for client, task in self._clients.items():
+                task.cancel()
+                client.close()
+            await asyncio.sleep(0.01)
+            self._lease.close()
+            self._closed.close()
+            shutil.rmtree(self._directory)
+
+    def _new_directory(self) -> Path:
+        directory = self._directory / f"replica-{len(self._processes)}"
+        directory.mkdir()
+        return directory
+
+    def _add(self, name: str) -> None:
+        settings = FleetSettings(namespace="ingress", preset=self.dialect.preset)
+        self.replicas.add(name, Replica(name, self._links[name]), settings)
+
+    def _follow(self, drain: Drain) -> None:
+        order, terms, replicas = drain.order, drain.terms, self.replicas
+        timeout = terms.deadline - terms.start
+        pod = Pod(
+            "default",
+            "pod",
+            order.uid,
+            deleted_at=terms.deadline + 30,
+            deletion_grace=int(timeout) + 30,
+            arming=Arming(timeout, terms.earliest - terms.start, 30),
+            ips=tuple(order.target.ips),
+            running=(("app", "id"),),
+        )
+
+        async def run() -> None:
+            drain.release = await replicas.until_release(
+                order,
+                lambda: decide(pod, terms, order.tracks.values(), replicas.gaps_for(order), time.time()),
+            )
+            drain.victim.kill()
+            drain.released_at = time.time()
+            self._drains.remove(drain)
+
+        drain.task = self._tasks.create_task(run())
+
+    async def _kill_at_once(self, victim: App | Proxy) -> None:
+        serving = [victim] if isinstance(victim, App) else self._apps
+        await until(lambda: any(app.busy for app in serving), "a request is in flight")
+        victim.kill()
+        await until(lambda: self.failures, "a client notices")
+        raise RequestsFailed(self.failures[0])
+
+
+def _lease_network() -> tuple[socket.socket, str]:
+    lease = socket.socket()
+    for _ in range(100):
+        network = f"127.{random.randrange(64, 255)}.{random.randrange(256)}"
+        try:
+            lease.bind((f"{network}.1", APP_PORT))
+        except OSError:
+            continue
+        return lease, network
+    raise OSError(f"port {APP_PORT} is taken on every loopback address")

@@ -1,0 +1,180 @@
+"""A real HAProxy in master-worker mode, driven as an ingress controller drives it."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from drainer.core.servers import Address
+from drainer.haproxy.connection import Stream
+from drainer.haproxy.links import SocketStream
+from drainer.haproxy.protocol import HAProxyError
+from tests.haproxy.traffic import PATIENCE, App
+from tests.rig.dialects import Backend, Dialect, Endpoint
+
+HTTP_PORT, TCP_PORT, HEALTH_PORT, STATS_PORT, ADMIN_PORT, USER_PORT = range(21080, 21086)
+
+
+@dataclass
+class UnixLink:
+    """What the exec transport does, without the exec, and with faults to switch on."""
+
+    path: Path
+    silent: bool = False
+    cutting: bool = False  # hang up halfway through every `show stat`
+    before_write: Callable[[], Awaitable[None]] | None = None  # runs once, just before a `set server`
+    sent: list[str] = field(default_factory=list)
+
+    @property
+    def states(self) -> list[str]:
+        return [line.split()[-1] for line in self.sent if "set server" in line]
+
+    async def open(self) -> Stream:
+        try:
+            return _FaultyStream(*await asyncio.open_unix_connection(self.path), self)
+        except OSError as error:
+            raise HAProxyError(str(error)) from None
+
+    async def socket_table(self) -> bytes | None:
+        tables = [path for path in map(Path, ("/proc/net/tcp", "/proc/net/tcp6")) if path.exists()]
+        return b"".join([await asyncio.to_thread(path.read_bytes) for path in tables])
+
+
+@dataclass
+class _FaultyStream(SocketStream):
+    link: UnixLink
+    cut: bool = False
+
+    async def send(self, data: bytes) -> None:
+        if b"set server" in data and (meddle := self.link.before_write):
+            self.link.before_write = None
+            await meddle()
+        if not self.link.silent:
+            self.link.sent += data.decode().splitlines()
+            await super().send(data)
+
+    async def receive(self) -> bytes:
+        data = b"" if self.cut else await super().receive()
+        self.cut = self.link.cutting and data.startswith(b"# pxname")
+        return data[: data.index(b"\n") + 1] if self.cut else data
+
+
+class Process:
+    def __init__(self, binary: str, directory: Path) -> None:
+        self.binary, self.directory = binary, directory
+        self.master_socket = directory / "master.sock"
+        self.config = directory / "haproxy.cfg"
+        self._process: subprocess.Popen[bytes] | None = None
+
+    async def start(self) -> None:
+        command = [self.binary, "-W", "-db", "-S", str(self.master_socket), "-f", str(self.config)]
+        with (self.directory / "log").open("ab") as log:
+            self._process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+        await self._await_worker(other_than=None)
+
+    def kill(self) -> None:
+        if process := self._process:
+            self._process = None
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    async def master(self, command: str) -> str:
+        reader, writer = await asyncio.open_unix_connection(self.master_socket)
+        try:
+            writer.write(f"{command}\n".encode())
+            writer.write_eof()
+            return (await reader.read()).decode()
+        finally:
+            writer.close()
+
+    async def worker(self) -> str | None:
+        """The pid of the current worker, if it answers."""
+        with suppress(OSError, IndexError, TimeoutError):
+            async with asyncio.timeout(2):
+                return (await self.master("@1 show info")).split("\nPid: ")[1].split()[0]
+        return None
+
+    async def signal_reload(self) -> None:
+        with suppress(OSError):
+            await self.master("reload")
+
+    async def _await_worker(self, other_than: str | None) -> None:
+        deadline = time.monotonic() + PATIENCE
+        while await self.worker() in (None, other_than):
+            assert time.monotonic() < deadline, (self.directory / "log").read_text()
+            await asyncio.sleep(0.03)
+
+
+class Proxy(Process):
+    def __init__(self, binary: str, directory: Path, dialect: Dialect, ip: str) -> None:
+        super().__init__(binary, directory)
+        self.name, self.ip = directory.name, ip
+        self.dialect = replace(
+            dialect,
+            worker_socket=str(directory / "worker.sock"),
+            http_port=HTTP_PORT,
+            https_port=HTTP_PORT - 1,
+            healthz_port=HEALTH_PORT,
+            stats_port=STATS_PORT,
+            slot_increment=min(dialect.slot_increment, 6),
+        )
+        self.http = Address(ip, HTTP_PORT)
+        self.backends: dict[str, Backend] = {}
+        self.link = UnixLink(self.master_socket)
+
+    def define(self, name: str, *pods: App | Endpoint, skip: int = 0, **options: object) -> None:
+        """Put a backend in the file, for requests whose host is `name`."""
+        slots = self.dialect.assign((), _endpoints(pods), skip)
+        self.backends[name] = Backend(name, slots, () if options.get("tcp_port") else (name,), **options)
+        self._save()
+
+    async def route(self, *pods: App | Endpoint, backend: str = "app") -> None:
+        """Make these the backend's endpoints, in the file and at runtime."""
+        old = self.backends[backend]
+        new = self.backends[backend] = replace(old, slots=self.dialect.assign(old.slots, _endpoints(pods)))
+        self._save()
+        await self.run(";".join(self.dialect.commands(backend, old.slots, new.slots)))
+
+    async def run(self, command: str) -> str:
+        reader, writer = await asyncio.open_unix_connection(self.dialect.worker_socket)
+        try:
+            writer.write(f"{command}\n".encode())
+            return (await reader.read()).decode()
+        finally:
+            writer.close()
+
+    async def reload(self) -> None:
+        before = await self.worker()
+        await self.signal_reload()
+        await self._await_worker(other_than=before)
+
+    async def status(self, slot: int = 0, backend: str = "app") -> str:
+        prefix = f"{backend},{self.dialect.slot_name(slot)},"
+        rows = (await self.run("show stat")).splitlines()
+        return next(row for row in rows if row.startswith(prefix)).split(",")[17].split()[0]
+
+    async def until_status(self, wanted: str, slot: int = 0) -> None:
+        deadline = time.monotonic() + PATIENCE
+        while (status := await self.status(slot)) != wanted:
+            assert time.monotonic() < deadline, f"slot {slot} is {status}, not {wanted}"
+            await asyncio.sleep(0.05)
+
+    def _save(self) -> None:
+        extra = [
+            "maxconn 200",
+            f"stats socket {self.ip}:{ADMIN_PORT} level admin",
+            f"stats socket {self.ip}:{USER_PORT} level user",
+        ]
+        text = self.dialect.render(self.backends.values(), self.ip, extra)
+        # Otherwise a reload closes idle client connections, and can itself fail a request.
+        self.config.write_text(text.replace("defaults\n", "defaults\n  option idle-close-on-response\n"))
+
+
+def _endpoints(pods: tuple[App | Endpoint, ...]) -> list[Endpoint]:
+    return [pod if isinstance(pod, Endpoint) else Endpoint(*pod.address) for pod in pods]

@@ -1,0 +1,61 @@
+"""Before 3.2, a pooled connection to the old pod goes on serving a slot that has a new address."""
+
+import pytest
+
+from drainer.haproxy.links import TcpLink
+from drainer.haproxy.protocol import series
+from tests.haproxy.lab import Lab, both_controllers, controlled
+from tests.haproxy.proxy import ADMIN_PORT
+from tests.haproxy.traffic import until
+
+
+@both_controllers
+@pytest.mark.parametrize("new_leader", [False, True], ids=["same-leader", "new-leader"])
+@controlled
+async def test_kept_alive_clients_that_follow_a_slot_hold_the_old_pod_until_a_reload(
+    lab: Lab, new_leader: bool
+) -> None:
+    old, new = await lab.pods(2)
+    proxy = await lab.proxy(old)
+    replica = lab.replicas.pollers[proxy.name].replica
+    await lab.load(proxy.http, keep_alive=True)
+    drain = await lab.delete(old)
+    if new_leader:
+        await lab.depose()
+    await proxy.route(new)
+    handed_over = old.requests
+    if new_leader:
+        await lab.lead()
+    if series(replica.version) < (3, 2):
+        await drain.stays_held()
+        await until(lambda: drain.track(proxy).pooled, "the kernel's connections are counted")
+        assert old.requests > handed_over + 10
+        await replica.reload()
+    await lab.assert_held(drain)
+    assert new.requests
+
+
+async def test_the_hold_ends_without_a_reload_when_the_pod_closes_its_connections(lab: Lab) -> None:
+    old, new = await lab.pods(2)
+    proxy = await lab.proxy(old)
+    await lab.load(proxy.http, keep_alive=True)
+    drain = await lab.delete(old)
+    await proxy.route(new)
+    if series(lab.replicas.pollers[proxy.name].replica.version) < (3, 2):
+        await until(lambda: drain.track(proxy).pooled, "the kernel's connections are counted")
+    old.keep_alive = False
+    await lab.assert_held(drain)
+    assert not drain.track(proxy).pooled
+
+
+async def test_a_transport_that_cannot_read_the_kernel_says_so(lab: Lab) -> None:
+    old, new = await lab.pods(2)
+    proxy = await lab.proxy(old, watched=False)
+    await lab.watch(proxy, TcpLink(proxy.ip, ADMIN_PORT))
+    await lab.load(proxy.http, keep_alive=True)
+    await until(lambda: old.requests > 80, "HAProxy is older than a reload could be")
+    drain = await lab.delete(old)
+    await proxy.route(new)
+    await drain.ended()
+    warned = any("cannot check for pooled" in text for _, text in drain.track(proxy).notes)
+    assert warned == (series(lab.replicas.pollers[proxy.name].replica.version) < (3, 2))
