@@ -62,7 +62,7 @@ class FleetSettings(Section):
     socket: Annotated[str, Field(pattern=r"^/[\w./@-]+$")] | None = None
     port: Port | None = None
     backend_names: Naming = "none"
-    internal_proxies: tuple[str, ...] = ("healthz", "stats", "prometheus", "_front__auth")
+    internal_proxies: tuple[str, ...] = ("healthz", "stats", "prometheus", "_front__auth__local")
 
     @model_validator(mode="before")
     @classmethod
