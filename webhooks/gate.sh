@@ -6,9 +6,11 @@
   { read -r uid; read -r namespace; read -r name; read -r ip; read -r limit; read -r urls; } </.drainer/pod
   $bb sleep "$limit" &
   timer=$!
+  # A busybox built without wget's -T, such as Debian's, crashes on it.
+  case `$bb wget --help 2>&1` in *"-T SEC"*) fetch="wget -T 3" ;; *) fetch="timeout 10 $bb wget" ;; esac
   while :; do
     for url in $urls; do
-      case `$bb wget -q -Y off -T 3 -O - "$url/v1/gate/$uid?namespace=$namespace&name=$name"` in
+      case `$bb $fetch -q -Y off -O - "$url/v1/gate/$uid?namespace=$namespace&name=$name"` in
         *open) kill $timer; exit ;;
       esac
       $bb sleep 0.2
