@@ -30,6 +30,7 @@ _COLUMNS = {
     27: "iid", 32: "type", 48: "req_tot", 73: "addr", 76: "algo", 85: "reuse",
 }  # fmt: skip
 _NAME = re.compile(r"[A-Za-z0-9_.:-]+")
+_FAILED_RELOAD = re.compile(rb"\[failed: [1-9]")
 _LISTED = re.compile(rb"^(0x[0-9a-f]+): .*? be=(\S+) srv=(\S+)", re.MULTILINE)
 _DUMPED = re.compile(
     rb"(?:0x)?([0-9a-f]+): \[[^\]\n]*\] id=(\d+)(?:.*\n)+?"
@@ -71,7 +72,7 @@ def parse_address(text: str) -> Address:
 
 def parse_processes(reply: bytes) -> list[Process]:
     """The workers in `show proc`, the current one first."""
-    found, section = [], ""
+    found, reloads, section = [], {}, ""
     with _reading("show proc", reply):
         for line in reply.decode().splitlines():
             if line.startswith("#"):
@@ -79,8 +80,13 @@ def parse_processes(reply: bytes) -> list[Process]:
             elif line and section in ("# workers", "# old workers"):
                 fields = line.split()
                 found.append(Process(int(fields[0]), section == "# workers", fields[-1]))
+                reloads[found[-1]] = int(fields[-3])
         if not section:
             raise ValueError
+    if found and _FAILED_RELOAD.search(reply) and not any(process.current for process in found):
+        # After a failed reload, 3.2 lists the worker that still serves among the old ones.
+        serving = min(found, key=reloads.__getitem__)
+        found[found.index(serving)] = serving._replace(current=True)
     if sum(process.current for process in found) != 1:
         raise HAProxyError("HAProxy is starting or reloading")
     return sorted(found, key=lambda process: not process.current)

@@ -72,6 +72,19 @@ def test_processes_come_with_the_current_worker_first(version: str) -> None:
     assert protocol.parse_info(captured(version, "info"))[:3] == (old.pid, True, old.version)
 
 
+def test_after_a_failed_reload_the_youngest_old_worker_is_the_one_that_serves() -> None:
+    reply = (
+        b"#<PID>          <type>          <reloads>       <uptime>        <version>      \n"
+        b"5719            master          2 [failed: 1]   0d00h00m01s     3.2.0-e134140d2\n"
+        b"# workers\n# old workers\n"
+        b"5721            worker          2               0d00h00m01s     3.2.0-e134140d2\n"
+        b"5723            worker          1               0d00h00m01s     3.2.0-e134140d2\n\n"
+    )
+    assert [(p.pid, p.current) for p in protocol.parse_processes(reply)] == [(5723, True), (5721, False)]
+    with pytest.raises(HAProxyError, match="starting or reloading"):
+        protocol.parse_processes(reply.replace(b"failed: 1", b"failed: 0"))
+
+
 @versions
 def test_a_dump_and_a_listing_agree_on_where_sessions_go(version: str) -> None:
     sessions = protocol.parse_sessions(captured(version, "sessions"))
