@@ -36,23 +36,29 @@ class DeletionHold:
         forced = options is not None and options.grace_period_seconds == 0
         if request.old_object is None or request.dry_run or (options and options.dry_run) or forced:
             return allowed()
-        pod: Pod | None = PodObject.model_validate(request.old_object).slim()
-        # A status update may come between the API server's reading and the mark; then read it again.
+        claimed = PodObject.model_validate(request.old_object).slim()
+        if self._settings.observing or not await self._policy(claimed):
+            return allowed()
+        # Anyone can post a review, so only the API server's own copy is acted on, found by its UID.
+        # A status update may come between that reading and the mark; then it is read again.
         for _ in range(3):
-            if pod is None or pod.terminating or not pod.running or not pod.ips or self._settings.observing:
-                break
-            if holds.is_current(pod, time.time()):
-                return await self._wait(pod) if pod.has_finalizer else allowed()
-            policy = await self._policies.of(pod)
-            if policy is None or not policy.timeout:
+            pod = await pods.get(self._api, claimed.namespace, claimed.name, claimed.uid)
+            policy = await self._policy(pod) if pod else None
+            if pod is None or policy is None:
                 break
             if pod.arming:  # it has a gate, and only lost its label
                 await pods.rearm(self._api, pod)
                 break
+            if holds.is_current(pod, time.time()):
+                return await self._wait(pod) if pod.has_finalizer else allowed()
             if answer := await self._hold(pod, policy, holds.queue_of(request.user_info.username, pod)):
                 return answer
-            pod = await pods.get(self._api, pod.namespace, pod.name, pod.uid)
         return allowed()
+
+    async def _policy(self, pod: Pod) -> Policy | None:
+        """The pod's policy, if it calls for a drain now."""
+        policy = await self._policies.of(pod) if pod.running and pod.ips and not pod.terminating else None
+        return policy if policy and policy.timeout else None
 
     async def _hold(self, pod: Pod, policy: Policy, queue: str) -> Answer | None:
         """None if the pod has changed meanwhile."""

@@ -26,7 +26,7 @@ from drainer.telemetry.traces import Traces
 
 MOST_CONNECTIONS = 8192
 MOST_FROM_ONE_ADDRESS = 128  # hostNetwork pods share their node's
-_REQUEST = re.compile(
+REQUEST = re.compile(
     rb"GET /v1/gate/([0-9a-f-]{36})\?namespace=([a-z0-9-]{1,63})&name=([a-z0-9][a-z0-9.-]{0,252})"
     rb" HTTP/1\.[01]\r\n"
 )
@@ -96,7 +96,7 @@ class Gate:
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, source: str) -> None:
         with suppress(OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
             async with asyncio.timeout(3):
-                asked = _REQUEST.match(await reader.readuntil(b"\r\n\r\n"))
+                asked = REQUEST.match(await reader.readuntil(b"\r\n\r\n"))
             if not self._calls.take(source):
                 metrics.GATE_REFUSED.inc()
                 await asyncio.sleep(1)  # a caller in a tight loop is slowed, not just refused

@@ -4,15 +4,22 @@
   set -f
   bb=/.drainer/busybox
   { read -r uid; read -r namespace; read -r name; read -r ip; read -r limit; read -r urls; } </.drainer/pod
+  # drainer sends a line each second, so three of silence mean a dead peer. `wget -T` would do the same,
+  # but it crashes Debian's busybox.
+  ask() {
+    { $bb wget -q -Y off -O - "$1/v1/gate/$uid?namespace=$namespace&name=$name" & echo $!; wait; } | (
+      while read -r -t 3 line; do
+        case $line in open) exit 0 ;; [0-9]*) wget=$line ;; esac
+      done
+      kill $wget
+      exit 1
+    )
+  }
   $bb sleep "$limit" &
   timer=$!
-  # A busybox built without wget's -T, such as Debian's, crashes on it.
-  case `$bb wget --help 2>&1` in *"-T SEC"*) fetch="wget -T 3" ;; *) fetch="timeout 10 $bb wget" ;; esac
   while :; do
     for url in $urls; do
-      case `$bb $fetch -q -Y off -O - "$url/v1/gate/$uid?namespace=$namespace&name=$name"` in
-        *open) kill $timer; exit ;;
-      esac
+      if ask "$url"; then kill $timer; exit; fi
       $bb sleep 0.2
     done
   done &

@@ -72,7 +72,7 @@ def advance(
     if current not in bundle or coming not in bundle:
         return {**data, "ca.crt": current + coming}
     if expiry(coming, coming_key, host) > now:
-        promote = trusted_for >= min(lifetime / 10, 60)
+        promote = trusted_for >= min(lifetime / 10, left / 2, 60)
         return {"tls.crt": coming, "tls.key": coming_key, "ca.crt": bundle} if promote else data
     if left < lifetime / 3 or left > lifetime + _CLOCK_SKEW:
         coming, coming_key = issue(host, lifetime, now)
@@ -124,7 +124,9 @@ class Certificates:
             await synced.wait()
         while True:
             self._changed.clear()
-            pause = min(self._settings.lifetime / 20, 60)
+            secret = only(self._secret)
+            renewing = secret and "next.crt" in (secret.data or {})
+            pause = 1 if renewing else min(self._settings.lifetime / 20, 10)
             try:
                 await self._reconcile()
             except ApiError as error:

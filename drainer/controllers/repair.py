@@ -91,6 +91,7 @@ class Repair:
         subject = Subject.of(self._fleets.members[poller.uid])
         keys = {(poller.uid, difference.backend) for difference in missing}
         await self._remember(add=keys)
+        log.info("reloading replica %s for %s", poller.replica.name, ", ".join(sorted(b for _, b in keys)))
         failure = await self._reload(poller)
         left = missing if failure else self._still(poller, missing)
         metrics.RELOADS.labels("failed" if left else "repaired").inc()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from drainer.core.objects import Object
-from drainer.kube.api import Api, path
+from drainer.kube.api import Api, ApiError, path
 
 WEBHOOK_CONFIGURATIONS = ("mutatingwebhookconfigurations", "validatingwebhookconfigurations")
 
@@ -34,6 +34,8 @@ class Install:
     async def metadata(self, name: str) -> dict[str, Any]:
         """For an object that drainer creates. Its Deployment owns it, so it goes with an uninstall."""
         owner = await self.api.get(Object, path("deployments", self.namespace, self.name), metadata_only=True)
+        if owner is None and self.api.in_cluster:
+            raise ApiError(404, f"Deployment {self.name} has been deleted")
         reference = {"apiVersion": "apps/v1", "kind": "Deployment", "name": self.name}
         return {
             "name": name,

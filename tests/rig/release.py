@@ -27,6 +27,7 @@ class Drainer:
             "image": {"repository": repository, "tag": tag},
             "gate": {"image": images["busybox"]},
             "haproxy": {"fleets": fleets},
+            "ingressStatus": {"expireAfter": "6s"},
         }
 
     def install(self, values: Object | None = None, wait: bool = True) -> str:
