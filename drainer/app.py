@@ -66,6 +66,7 @@ class App:
         reports = {
             "/status": lambda: leader.reports.status() if leader.reports else None,
             "/drift": lambda: leader.reports.drift() if leader.reports else None,
+            "/routes": lambda: leader.reports.routes() if leader.reports else None,
         }
         async with AsyncExitStack() as stack:
             monitoring = server.application(lambda: self._unready, self._publish, reports)
@@ -126,6 +127,7 @@ class App:
         now, known = time.time(), self._pods.items.values()
         ages = [now - start_of(pod, now).at for pod in known if is_draining(pod)]
         metrics.OLDEST_HOLD.set(max(ages, default=0))
+        metrics.LONGEST_DRAIN.set(self._settings.max_drain_timeout)
         metrics.ARMED.set(sum(1 for pod in known if pod.arming))
         if self._leader.reports:
             self._leader.reports.publish([fleet.namespace for fleet in self._settings.haproxy.fleets])

@@ -56,7 +56,7 @@ class Leader:
                 fleets = Fleets(api, settings.haproxy.fleets, replicas)
                 drains = Drains(api, settings, world, replicas, self.policies, Outcomes(events, self.traces))
                 check = drift.Drift(settings.drift, world, fleets, replicas, events)
-                self.reports = Reports(self.identity, replicas, drains, check)
+                self.reports = Reports(self.identity, replicas, drains, check, world)
                 work = [world.run(), fleets.run(), drains.run(), check.run(), self._census()]
                 work.append(self._drop_claims(world, replicas))
                 if settings.observing:

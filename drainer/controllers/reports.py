@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from drainer.controllers.drains import Drain, Drains
 from drainer.controllers.drift import Drift, Findings
+from drainer.controllers.world import World
 from drainer.core import report
 from drainer.core.drain import blockers
 from drainer.haproxy.replicas import Replicas
@@ -19,6 +20,7 @@ class Reports:
     replicas: Replicas
     drains: Drains
     check: Drift
+    world: World
 
     def status(self) -> report.StatusReport:
         replicas = [
@@ -81,8 +83,21 @@ class Reports:
                     )
                 )
         return report.DriftReport(
+            gaps=self.replicas.gaps,
             unreachable=[poller.replica.name for poller in pollers if poller.view is None],
             backends=[backends[name] for name in sorted(backends)],
+        )
+
+    def routes(self) -> report.RoutesReport:
+        ledgers = [poller.view.current.ledger for poller in self.replicas.pollers.values() if poller.view]
+        ips = {s.server.address.ip for ledger in ledgers for s in ledger.slots.values() if not s.server.maint}
+        return report.RoutesReport(
+            addresses=sorted(ips),
+            by_cluster_ip=[
+                report.ServiceReport(namespace=namespace, name=name, selector=service.spec.selector or {})
+                for (namespace, name), service in self.world.services.items()
+                if not ips.isdisjoint(service.spec.cluster_ips)
+            ],
         )
 
     def publish(self, fleets: list[str]) -> None:

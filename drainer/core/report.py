@@ -1,4 +1,4 @@
-"""What the leader tells the command line, at /status and /drift."""
+"""What the leader tells the command line, at /status, /drift and /routes."""
 
 from drainer.core.objects import Model
 
@@ -52,7 +52,23 @@ class BackendReport(Model):
     expected: list[str]
     replicas: list[LiveReport]
 
+    @property
+    def drifted(self) -> bool:
+        return any(replica.drifted for replica in self.replicas)
+
 
 class DriftReport(Model):
+    gaps: list[str]
     unreachable: list[str]
     backends: list[BackendReport]
+
+
+class ServiceReport(Model):
+    namespace: str
+    name: str
+    selector: dict[str, str]
+
+
+class RoutesReport(Model):
+    addresses: list[str]  # every IP that some replica sends to
+    by_cluster_ip: list[ServiceReport]  # HAProxy never sees the pods behind these

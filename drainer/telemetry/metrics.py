@@ -13,6 +13,9 @@ DRAIN_SECONDS = Histogram(
 SESSIONS_CUT = Counter("drainer_sessions_cut", "Sessions still open when their pod was released.")
 DRAINS_ACTIVE = Gauge("drainer_drains_active", "Drains under way.")
 OLDEST_HOLD = Gauge("drainer_oldest_hold_seconds", "Age of the oldest drain that this drainer replica sees.")
+LONGEST_DRAIN = Gauge(
+    "drainer_max_drain_timeout_seconds", "The maxDrainTimeout setting: no hold outlasts it."
+)
 STOPS_DELAYED = Counter("drainer_stops_delayed", "Released pods whose containers ran on past their grace.")
 HOLDS = Counter("drainer_admission_holds", "DELETEs of opted-in pods that have no gate.", ["result"])
 UNARMED = Gauge("drainer_unarmed_pods", "Running pods that are opted in but need a restart to be armed.")

@@ -60,6 +60,11 @@ def _exporter(settings: TracingSettings) -> SpanExporter | None:
         from opentelemetry.exporter.zipkin.json import ZipkinExporter
 
         return ZipkinExporter(endpoint=endpoint, max_tag_value_length=1024)
+    protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get(
+        "OTEL_EXPORTER_OTLP_PROTOCOL"
+    )
+    if protocol and protocol != "http/protobuf":
+        log.warning("sending OTLP as http/protobuf, not %s: use the collector's HTTP port, 4318", protocol)
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 
     return OTLPSpanExporter(endpoint=endpoint)
