@@ -47,6 +47,8 @@ webhooks:
 certificates:
   # Renewed when a third is left.
   lifetime: 8760h
+  # Let cert-manager issue the certificate and write the webhooks' bundles. Off, as drainer needs no help.
+  certManager: false
 
 tracing:
   # otlp (over HTTP), zipkin (for a Jaeger older than 1.35) or none.
@@ -56,6 +58,37 @@ tracing:
 
 log:
   level: info
+
+# All off, as each needs something that a cluster may not have.
+monitoring:
+  # For the Prometheus Operator. `labels` are whatever your Prometheus selects on, often `release`.
+  serviceMonitor:
+    enabled: false
+    labels: {}
+    # Counters and histograms catch what happens in between.
+    interval: 30s
+  prometheusRule:
+    enabled: false
+    labels: {}
+    # Alerts to leave out, by name.
+    disabled: []
+  # A ConfigMap, with the label that Grafana's sidecar looks for.
+  dashboard:
+    enabled: false
+    labels:
+      grafana_dashboard: "1"
+
+networkPolicy:
+  # Limits who may call drainer. Off, as only you know the addresses below.
+  enabled: false
+  # Where the API server calls from; no selector can name it. Empty leaves the webhook port open to
+  # all, and then `drainer status` reaches the leader only from inside a drainer pod.
+  apiServerCIDRs: []
+  # NetworkPolicy peers that may read metrics and reports, such as Prometheus.
+  metricsFrom: []
+  # Namespaces that ALREADY deny egress, where gates get a way to drainer; independent of `enabled`.
+  # In any other namespace, the policy would cut the armed pods off from everything else.
+  gateEgressNamespaces: []
 
 uninstall:
   # How long `helm uninstall` lets drains finish. Keep it below Helm's --timeout, which is 300 s.

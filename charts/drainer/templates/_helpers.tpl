@@ -54,6 +54,15 @@ securityContext:
 {{- merge (dict "name" (include "drainer.name" .) "namespace" .Release.Namespace) $settings | toYaml -}}
 {{- end -}}
 
+{{/* The metadata of both webhook configurations. */}}
+{{- define "drainer.webhooks" -}}
+{{ include "drainer.metadata" . }}
+{{- if .Values.certificates.certManager }}
+annotations:
+  cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ include "drainer.name" . }}
+{{- end }}
+{{- end -}}
+
 {{/* What every webhook shares. drainer writes the caBundle itself. Takes (list . ROUTE). */}}
 {{- define "drainer.webhook" -}}
 {{- $root := first . -}}

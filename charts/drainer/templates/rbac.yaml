@@ -1,4 +1,6 @@
 {{- $name := include "drainer.name" . -}}
+{{- /* With cert-manager, drainer only reads the certificate and the bundles. */ -}}
+{{- $keep := .Values.certificates.certManager | ternary "[list, watch]" "[list, watch, patch]" -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -22,7 +24,9 @@ rules:
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [{{ $name }}]
-    verbs: [list, watch, patch]
+    verbs: {{ $keep }}
+  # For `drainer doctor`, which looks for policies that cut gates off.
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list]}
   {{- if and .Values.ingressStatus.enabled (eq .Values.mode "enforce") }}
   - {apiGroups: [networking.k8s.io], resources: [ingresses], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [ingresses/status], verbs: [patch]}
@@ -43,9 +47,9 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
 rules:
   # Kubernetes cannot limit `create` by name.
-  - {apiGroups: [""], resources: [secrets, configmaps], verbs: [create]}
+  - {apiGroups: [""], resources: [{{ if not .Values.certificates.certManager }}secrets, {{ end }}configmaps], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
-  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $name }}-tls], verbs: [list, watch, patch]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $name }}-tls], verbs: {{ $keep }}}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ $name }}-state], verbs: [get, patch]}
   - {apiGroups: [""], resources: [services], resourceNames: [{{ $name }}], verbs: [get]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $name }}], verbs: [get, list, watch, patch]}

@@ -1,7 +1,7 @@
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
-  {{- include "drainer.metadata" . | nindent 2 }}
+  {{- include "drainer.webhooks" . | nindent 2 }}
 webhooks:
   - name: pods.drainer.io
     {{- include "drainer.webhook" (list . "pods") | nindent 4 }}
@@ -27,7 +27,7 @@ webhooks:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
 metadata:
-  {{- include "drainer.metadata" . | nindent 2 }}
+  {{- include "drainer.webhooks" . | nindent 2 }}
 webhooks:
   - name: deletions.drainer.io
     {{- include "drainer.webhook" (list . "deletions") | nindent 4 }}
