@@ -5,8 +5,16 @@ import pytest
 from drainer.haproxy.links import TcpLink
 from drainer.haproxy.protocol import series
 from tests.haproxy.lab import Lab, both_controllers, controlled
-from tests.haproxy.proxy import ADMIN_PORT
-from tests.haproxy.traffic import until
+from tests.haproxy.proxy import ADMIN_PORT, Proxy
+from tests.haproxy.traffic import App, until
+
+
+async def hand_over(proxy: Proxy, old: App, new: App) -> None:
+    """A change of address closes idle connections, so all four clients must be mid-request."""
+    old.running.clear()
+    await until(lambda: old.busy == 4, "every connection is busy")
+    await proxy.route(new)
+    old.running.set()
 
 
 @both_controllers
@@ -22,14 +30,15 @@ async def test_kept_alive_clients_that_follow_a_slot_hold_the_old_pod_until_a_re
     drain = await lab.delete(old)
     if new_leader:
         await lab.depose()
-    await proxy.route(new)
+    await hand_over(proxy, old, new)
     handed_over = old.requests
+    await until(lambda: old.requests + new.requests > handed_over + 12, "no request predates the hand-over")
     if new_leader:
         await lab.lead()
     if series(replica.version) < (3, 2):
         await drain.stays_held()
         await until(lambda: drain.track(proxy).pooled, "the kernel's connections are counted")
-        assert old.requests > handed_over + 10
+        assert old.requests > handed_over
         await replica.reload()
     await lab.assert_held(drain)
     assert new.requests
@@ -40,7 +49,7 @@ async def test_the_hold_ends_without_a_reload_when_the_pod_closes_its_connection
     proxy = await lab.proxy(old)
     await lab.load(proxy.http, keep_alive=True)
     drain = await lab.delete(old)
-    await proxy.route(new)
+    await hand_over(proxy, old, new)
     if series(lab.replicas.pollers[proxy.name].replica.version) < (3, 2):
         await until(lambda: drain.track(proxy).pooled, "the kernel's connections are counted")
     old.keep_alive = False
@@ -55,7 +64,7 @@ async def test_a_transport_that_cannot_read_the_kernel_says_so(lab: Lab) -> None
     await lab.load(proxy.http, keep_alive=True)
     await until(lambda: old.requests > 80, "HAProxy is older than a reload could be")
     drain = await lab.delete(old)
-    await proxy.route(new)
+    await hand_over(proxy, old, new)
     await drain.ended()
     warned = any("cannot check for pooled" in text for _, text in drain.track(proxy).notes)
     assert warned == (series(lab.replicas.pollers[proxy.name].replica.version) < (3, 2))

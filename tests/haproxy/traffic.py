@@ -26,7 +26,8 @@ class App:
     def __init__(self, ip: str, ports: tuple[int, ...], *, host_network: bool = False) -> None:
         self.ip, self.ports, self.host_network = ip, ports, host_network
         self.target = Target(frozenset({ip}), frozenset(ports) if host_network else None)
-        self.finish = asyncio.Event()
+        self.finish, self.running = asyncio.Event(), asyncio.Event()
+        self.running.set()
         self.health = "200 OK"
         self.requests = self.busy = self.cut = 0
         self.alive = self.keep_alive = True
@@ -87,6 +88,7 @@ class App:
         early = head if path in ("ws", "stream") else b""
         writer.write(early)
         await (asyncio.sleep(int(path) / 1000) if path.isdigit() else self.finish.wait())
+        await self.running.wait()
         writer.write(head[len(early) :] + b"\x81\x02ok")  # a WebSocket text frame, and as good a body as any
 
 
