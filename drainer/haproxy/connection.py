@@ -13,7 +13,9 @@ LARGEST_REPLY = 128 * 2**20
 # HAProxy reads commands into a 16 kB buffer, and misbehaves when it is full.
 _LARGEST_WRITE = 4096
 # When a worker exits before it answers, the master's prompt comes with nothing before it.
-_PROMPT = re.compile(rb"(?:\A|\n)((?:master(?:\[ReloadFailed\])?)?> )")
+_BARE_PROMPT = re.compile(rb"((?:master(?:\[ReloadFailed\])?)?> )")
+# A pattern of its own, as one that starts with a literal scans a large reply many times faster.
+_PROMPT = re.compile(rb"\n" + _BARE_PROMPT.pattern)
 
 
 class Silent(HAProxyError):
@@ -76,7 +78,7 @@ class Connection:
         replies: list[bytes] = []
         buffer, start, total = bytearray(), 0, 0
         while len(replies) < len(commands):
-            if found := _PROMPT.search(buffer, start):
+            if found := _BARE_PROMPT.match(buffer) or _PROMPT.search(buffer, start):
                 replies.append(bytes(memoryview(buffer)[: found.start(1)]))
                 del buffer[: found.end()]
                 start = 0

@@ -3,11 +3,11 @@
 import csv
 import ipaddress
 import re
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from operator import itemgetter
 from typing import NamedTuple
 
 from drainer.core.servers import Address, Proxy, Server, Session, SlotKey, Stat
@@ -29,6 +29,7 @@ _COLUMNS = {
     2: "qcur", 4: "scur", 7: "stot", 15: "wretr", 17: "status", 18: "weight", 20: "bck",
     27: "iid", 32: "type", 48: "req_tot", 73: "addr", 76: "algo", 85: "reuse",
 }  # fmt: skip
+_SERVER_FIELDS = itemgetter(0, 1, 27, 73, 17, 18, 20, 4, 2, 7, 15, 85)
 _NAME = re.compile(r"[A-Za-z0-9_.:-]+")
 _FAILED_RELOAD = re.compile(rb"\[failed: [1-9]")
 _LISTED = re.compile(rb"^(0x[0-9a-f]+): .*? be=(\S+) srv=(\S+)", re.MULTILINE)
@@ -98,6 +99,23 @@ def parse_info(reply: bytes) -> Process:
         return Process(int(fields["Pid"]), True, fields["Version"], float(fields["Uptime_sec"]))
 
 
+@lru_cache(maxsize=8192)  # most rows are free slots, the same in every reading of every replica
+def _server(fields: tuple[str, ...]) -> Server:
+    backend, slot, iid, address, status, weight, backup, scur, qcur, stot, wretr, reuse = fields
+    return Server(
+        backend,
+        slot,
+        int(iid),
+        parse_address(address),
+        status,
+        int(weight),
+        backup == "1",
+        int(scur) + int(qcur),
+        int(stot) + int(wretr or 0),
+        int(reuse or 0),
+    )
+
+
 def parse_stat(reply: bytes) -> Stat:
     stat = Stat([], [], [])
     with _reading("show stat", reply):
@@ -115,20 +133,7 @@ def parse_stat(reply: bytes) -> Stat:
                 raise ValueError
             kind = row[32]
             if kind == "2":
-                stat.servers.append(
-                    Server(
-                        sys.intern(row[0]),
-                        sys.intern(row[1]),
-                        int(row[27]),
-                        parse_address(row[73]),
-                        sys.intern(row[17]),
-                        int(row[18]),
-                        row[20] == "1",
-                        int(row[4]) + int(row[2]),
-                        int(row[7]) + int(row[15] or 0),
-                        int(row[85] or 0),
-                    )
-                )
+                stat.servers.append(_server(_SERVER_FIELDS(row)))
             elif kind == "1":
                 if not row[76]:
                     raise HAProxyError("the socket's level is `user`, which hides addresses; use `admin`")
