@@ -10,7 +10,7 @@ import time
 import uuid
 
 from tests.bench.section import Data, Verdict
-from tests.bench.usage import Meter
+from tests.bench.usage import meter_of
 from tests.rig.app import App
 from tests.rig.cluster import Cluster
 from tests.rig.config import RigError
@@ -88,7 +88,7 @@ def run(cluster: Cluster, quick: bool) -> Data:
         review = review_for(app.deploy(0, "60s", expose=False, wait=False))
         gc.freeze()  # or this client's own collections would count against the webhook
         for rate in (20, 200):
-            meter = Meter([[cluster.container_pid(leader)]])
+            meter = meter_of([cluster.container_pid(leader)])
             latencies = asyncio.run(offer(address, tls, review, rate, 2 if quick else 10))
             ranks = {f"p{rank}": percentile(latencies, rank) for rank in (50, 99, 100)}
             sizes.append({"rate": rate, "requests": len(latencies), "cores": meter.cores()[0], **ranks})

@@ -10,7 +10,7 @@ from statistics import median
 from tests.bench.phantoms import Phantom, Phantoms, in_parallel, phantoms
 from tests.bench.section import Data, Verdict
 from tests.bench.sessions import Sessions, most_sessions
-from tests.bench.usage import Meter, drainer_pids, neighbours, resident_mib
+from tests.bench.usage import Meter, drainer_pids, meter_of, neighbours, resident_mib
 from tests.bench.writes import writes_since
 from tests.rig.cluster import Cluster
 from tests.rig.figures import percentile, progress, table
@@ -83,8 +83,9 @@ def measure(made: Phantoms, fleet: Fleet, sessions: Sessions, backends: int) -> 
     with sessions.opened(requests), Timeline(cluster, made.ns) as timeline:
         progress(f"draining {len(leaving)} pods")
         pids = drainer_pids(Drainer(cluster))
-        haproxies = [neighbours(cluster.container_pid(r.pod), ("haproxy", "socat")) for r in replicas]
-        began, ours, theirs = time.time(), Meter([[pid] for pid in pids]), Meter(haproxies)
+        containers = [cluster.container_pid(replica.pod) for replica in replicas]
+        theirs = Meter(lambda: neighbours(containers, ("haproxy", "socat")))
+        began, ours = time.time(), meter_of(pids)
         in_parallel(lambda pod: cluster.delete("pod", pod.name, made.ns), leaving)
         wait_routed(replicas, made.ns, staying)
         time.sleep(HOLD)
@@ -101,6 +102,7 @@ def measure(made: Phantoms, fleet: Fleet, sessions: Sessions, backends: int) -> 
             "seconds": time.time() - began,
             "cores": ours.cores(),
             "haproxy_cores": theirs.cores(),
+            "streams_lost": theirs.lost,
             "mib": resident_mib(pids[0]),
             "latencies": sorted(timeline.released[name] - at for name, at in ended.items()),
             "writes": writes_since(cluster, began),
@@ -137,6 +139,7 @@ def details(data: Data) -> str:
         "Leader's memory": lambda s: f"{s['mib']:.0f} MiB",
         "Busiest HAProxy's share of a core": lambda s: f"{max(s['haproxy_cores']):.1%}",
         "Median HAProxy's share of a core": lambda s: f"{median(s['haproxy_cores']):.1%}",
+        "`exec` streams reopened": lambda s: s["streams_lost"],
         "API writes a drain": lambda s: f"{sum(s['writes'].values()) / s['drains']:.1f}",
     }
     header = ["", *(f"{size['drains']} drains" for size in data["sizes"])]

@@ -4,7 +4,7 @@ import time
 
 from tests.bench.phantoms import phantoms
 from tests.bench.section import Data, Verdict
-from tests.bench.usage import Meter, drainer_pids, resident_mib
+from tests.bench.usage import drainer_pids, meter_of, resident_mib
 from tests.bench.writes import wait_tidied, writes_since
 from tests.rig.app import PORT
 from tests.rig.cluster import Cluster
@@ -22,7 +22,7 @@ def watch(drainer: Drainer, pods: int, seconds: float) -> Data:
     wait_for(seen, "every drainer replica to see every pod", 60, 0.5)
     time.sleep(2)  # for the last EndpointSlices
     wait_tidied(drainer.cluster)
-    began, meter = time.time(), Meter([[pid] for pid in pids])
+    began, meter = time.time(), meter_of(pids)
     time.sleep(seconds)
     return {
         "pods": pods,

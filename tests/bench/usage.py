@@ -4,9 +4,10 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
+from tests.rig.config import RigError
 from tests.rig.kube import name_of
 from tests.rig.release import Drainer
 
@@ -20,15 +21,14 @@ def resident_mib(pid: int) -> float:
     return int(re.findall(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
 
 
-def neighbours(pid: int, programs: Collection[str]) -> list[int]:
-    """The processes with these names in the same container."""
-    container, found = os.readlink(f"/proc/{pid}/ns/pid"), []
+def neighbours(pids: Sequence[int], programs: Collection[str]) -> list[list[int]]:
+    """For each process, those with these names in the same container."""
+    found: dict[str, list[int]] = {os.readlink(f"/proc/{pid}/ns/pid"): [] for pid in pids}
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            name = (process / "comm").read_text().strip()
-            if name in programs and os.readlink(process / "ns/pid") == container:
-                found.append(int(process.name))
-    return found
+            if (process / "comm").read_text().strip() in programs:
+                found.get(os.readlink(process / "ns/pid"), []).append(int(process.name))
+    return list(found.values())
 
 
 def drainer_pids(drainer: Drainer) -> list[int]:
@@ -39,16 +39,31 @@ def drainer_pids(drainer: Drainer) -> list[int]:
 
 
 class Meter:
-    """Starts at once. A process that ends meanwhile makes `cores` fail, as the figure would be wrong."""
+    """Starts at once. `find` lists the processes of each group."""
 
-    def __init__(self, groups: Sequence[Sequence[int]]) -> None:
-        self._groups = groups
-        self._began, self._before = time.monotonic(), self._read()
+    def __init__(self, find: Callable[[], Sequence[Sequence[int]]]) -> None:
+        self.lost = 0  # processes that ended meanwhile, whose time is therefore missing
+        self._find = find
+        self._before = {pid: seconds for group in self._read() for pid, seconds in group.items()}
+        self._began = time.monotonic()
 
-    def _read(self) -> list[float]:
-        return [sum(map(cpu_seconds, group)) for group in self._groups]
+    def _read(self) -> list[dict[int, float]]:
+        groups: list[dict[int, float]] = []
+        for pids in self._find():
+            groups.append({})
+            for pid in pids:
+                with contextlib.suppress(OSError):
+                    groups[-1][pid] = cpu_seconds(pid)
+        return groups
 
     def cores(self) -> list[float]:
         """Each group's mean use so far."""
-        seconds = time.monotonic() - self._began
-        return [(now - before) / seconds for now, before in zip(self._read(), self._before, strict=True)]
+        groups, elapsed = self._read(), time.monotonic() - self._began
+        if not all(groups):
+            raise RigError("a container ended while its CPU time was being measured")
+        self.lost = len(self._before.keys() - {pid for group in groups for pid in group})
+        return [sum(now - self._before.get(pid, 0) for pid, now in g.items()) / elapsed for g in groups]
+
+
+def meter_of(pids: Sequence[int]) -> Meter:
+    return Meter(lambda: [[pid] for pid in pids])

@@ -132,7 +132,8 @@ def measure(cluster: Cluster, protection: Protection, rollouts: int = 1) -> Meas
                 done.append(vars(roll(app, timeline, load, protection.name)))
             progress(f"{protection.name}: waiting for the last responses", passing=True)
         failures = Counter(failure.cause for failure in load.result.failures)
-        delays = sorted(app.collector.stop_delays().values())
+        # An app that is killed mid-traffic may get a response out after the signal.
+        delays = sorted(max(delay, 0) for delay in app.collector.stop_delays().values())
     result = Measurement(protection.name, load.result.sent, dict(failures), delays, done)
     progress(f"{protection.name}: {result.failed} of {result.sent} requests failed")
     return result
