@@ -27,6 +27,7 @@ class World:
         self.service_mirror = Mirror(api, path("services"), Service, same)
         self.slice_mirror = Mirror(api, path("endpointslices"), EndpointSlice, Slice.of)
         self._leaving: dict[str, dict[str, Pod]] = {}  # by IP, then UID
+        self._dropping: set[Claim] = set()
 
     async def run(self) -> None:
         with (
@@ -43,7 +44,7 @@ class World:
 
     @property
     def claims(self) -> frozenset[Claim]:
-        return self.store.state.claims
+        return self.store.state.claims - self._dropping
 
     async def claim(self, claims: Iterable[Claim]) -> bool:
         added = frozenset(claims)
@@ -55,7 +56,11 @@ class World:
         return True
 
     async def drop(self, claims: set[Claim]) -> None:
-        await self.store.update(lambda state: state.model_copy(update={"claims": state.claims - claims}))
+        self._dropping = claims  # no write may go out under a claim that is on its way out
+        try:
+            await self.store.update(lambda state: state.model_copy(update={"claims": state.claims - claims}))
+        finally:
+            self._dropping = set()
 
     def is_ready(self, address: Address) -> bool:
         return self.endpoints.is_ready(address)

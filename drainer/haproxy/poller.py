@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import NoReturn, TypeVar
 
 from drainer.core import writes
+from drainer.core.ledger import Ledger
 from drainer.core.servers import Address, Server
 from drainer.core.track import FrontTrack, ServerTrack, Track, View
 from drainer.core.writes import Claim, Write
@@ -50,6 +51,8 @@ class Poller:
         self._claims_for, self._on_reading = claims_for, on_reading
         self._wake = asyncio.Event()
         self._census = False
+        # What drainer took out of service and the replica still has. A reload would put it back.
+        self._withdrawn: set[tuple[str, Address]] = set()
         self._whole_due = self._claim_due = 0.0
 
     def follow(self, order: Order) -> None:
@@ -84,7 +87,9 @@ class Poller:
             await self.replica.close()
 
     def _next_poll(self, last: float) -> float:
-        busy = self.stale or any(claim.replica == self.uid for claim in self._cluster.claims)
+        busy = (
+            self.stale or self._withdrawn or any(claim.replica == self.uid for claim in self._cluster.claims)
+        )
         idle = last + (min(1.0, self._idle) if busy else self._idle)
         return min([idle, *(track.next_poll for track in self.orders.values())])
 
@@ -102,7 +107,7 @@ class Poller:
         census, self._census = self._census or bool(recounting), False
         whole = census or not servers or len(servers) < len(orders) or time.time() >= self._whole_due
         claimed = {claim.backend for claim in self._cluster.claims if claim.replica == self.uid}
-        claimed |= {backend for backend, _ in self.stale}
+        claimed |= {backend for backend, _ in self.stale | self._withdrawn}
         view = await self.replica.read(
             [order.target for order in servers],
             lambda pid: claimed.union(*(track.backends(pid) for track in servers.values())),
@@ -146,10 +151,8 @@ class Poller:
                     due = view.at >= order.write_at or server.draining or not server.weight
                     if due and not order.foreign(server.address):
                         owners[server] = order
-        for slot in ledger.slots.values() if self.stale else ():
-            server = slot.server
-            if (server.backend, server.address) in self.stale and not self._cluster.is_ready(server.address):
-                owners.setdefault(server, None)
+        for server in self._unwanted(ledger):
+            owners.setdefault(server, None)
         planned, spared = writes.withdraw(ledger, owners)
         for server in spared:
             if owner := owners[server]:
@@ -166,6 +169,8 @@ class Poller:
             for write in sending:
                 log.info("%s (%s) on replica %s", write, write.server.address, self.replica.name)
                 metrics.HAPROXY_WRITES.labels(write.state).inc()
+                if write.state == "maint" and not write.server.address.placeholder:
+                    self._withdrawn.add((write.server.backend, write.server.address))
                 if owner := owners.get(write.server):
                     orders[owner].note(time.time(), str(write))
             self.hurry()  # read back
@@ -176,6 +181,16 @@ class Poller:
                 self.hurry()
             else:
                 self._claim_due = time.time() + _CLAIM_RETRY
+
+    def _unwanted(self, ledger: Ledger) -> list[Server]:
+        """Servers to keep out of service though no drain asks for it."""
+        listed = self.stale | self._withdrawn
+        servers = [slot.server for slot in ledger.slots.values()] if listed else []
+        found = [
+            s for s in servers if (s.backend, s.address) in listed and not self._cluster.is_ready(s.address)
+        ]
+        self._withdrawn &= {(server.backend, server.address) for server in found}
+        return found
 
     def _corrections(self, view: View) -> list[Write]:
         found = []

@@ -1,0 +1,59 @@
+"""What several cluster tests assert."""
+
+from tests.rig.app import App
+from tests.rig.kube import name_of
+from tests.rig.shell import wait_for
+
+TIMEOUT, MIN_DRAIN = "drainer.io/drainTimeout", "drainer.io/minDrain"
+FINALIZER, MARK = "drainer.io/drain", "drainer.io/pod"
+SURGE = {"rollingUpdate": {"maxUnavailable": 0, "maxSurge": "100%"}}
+# Far above what is measured, and far below the drainTimeout of any test that relies on it.
+PROMPTLY = 10
+
+
+def outcomes(app: App, pod) -> list[str]:
+    reasons = [event["reason"] for event in app.events(pod)]
+    return [reason for reason in reasons if reason in ("Drained", "DrainTimedOut", "DrainSkipped")]
+
+
+def assert_held(app: App, request, within: float = PROMPTLY, event: bool = True) -> None:
+    """The request completed, and its pod stopped soon after, not at the timeout."""
+    outcome = request.result(120)
+    assert outcome.ok, outcome
+    stopped = app.collector.wait("sigterm", request.pod).time
+    assert 0 <= stopped - app.collector.last_response(request.pod) < within
+    if event:
+        assert outcomes(app, request.pod) == ["Drained"]
+
+
+def wait_draining(app: App, pod) -> None:
+    app.cluster.wait_event(app.ns, pod, "DrainStarted")
+
+
+def is_armed(pod) -> bool:
+    metadata = pod["metadata"]
+    gates = [container["name"] for container in pod["spec"].get("initContainers", [])]
+    marked = FINALIZER in metadata.get("finalizers", []) and metadata.get("labels", {}).get(MARK) == "armed"
+    return marked and "drainer-gate" in gates
+
+
+def bare_pod(app: App, name: str = "bare", annotations: dict | None = None, **spec) -> dict:
+    metadata = {"name": name, "annotations": annotations}
+    return {"kind": "Pod", "metadata": metadata, "spec": {"containers": [app.container()], **spec}}
+
+
+def wait_opted_in(app: App) -> None:
+    """Annotate a running workload, and wait until the drainer replicas' watches have seen it."""
+    app.annotate({TIMEOUT: "60s"})
+    probe = bare_pod(app)
+    probe["metadata"]["ownerReferences"] = app.pods()[0]["metadata"]["ownerReferences"]
+    wait_for(
+        lambda: all(is_armed(app.cluster.create(probe, app.ns, dry_run=True)) for _ in range(3)), "the opt-in"
+    )
+
+
+def states(replica, app: App, pod) -> set[str]:
+    """How one replica has this pod: any of ready, drain and maint."""
+    pod = app.cluster.get("pod", name_of(pod), app.ns) if isinstance(pod, str) else pod
+    ips = {entry["ip"] for entry in pod["status"]["podIPs"]}
+    return {server.state for server in replica.servers(app.ns) if server.ip in ips}
