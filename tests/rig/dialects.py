@@ -66,14 +66,20 @@ class Dialect:
         return "_".join(filter(None, (namespace, standalone_for, "svc", service, str(port))))
 
     def assign(self, slots: Slots, endpoints: Sequence[Endpoint], skip: int = 0) -> Slots:
-        """Known endpoints keep their slots. New ones take the lowest free, even one freed just now."""
+        """Known endpoints keep their slots. New ones take the lowest free, even one freed just now.
+
+        haproxy-ingress takes those freed just now first. After that the real one takes the slot that has
+        been free longest, which is kinder to a drain than the lowest.
+        """
         unplaced = {(endpoint.ip, endpoint.port): endpoint for endpoint in endpoints}
         result = [slot and unplaced.pop((slot.ip, slot.port), None) for slot in slots]
         if not result or result[skip:].count(None) < len(unplaced):
             while not result or result[skip:].count(None) < len(unplaced) + self.least_free_slots:
                 result += [None] * self.slot_increment
+        freed = [index for index, slot in enumerate(slots) if slot and not result[index] and index >= skip]
         for endpoint in unplaced.values():
-            result[result.index(None, skip)] = endpoint
+            hand_over = freed and self.preset == "haproxy-ingress"
+            result[freed.pop(0) if hand_over else result.index(None, skip)] = endpoint
         return tuple(result)
 
     def commands(self, backend: str, old: Slots, new: Slots) -> list[str]:
