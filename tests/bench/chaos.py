@@ -5,8 +5,10 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import count
 from statistics import median
 
+from drainer.core.names import DRAIN_TIMED_OUT
 from tests.bench.section import Data, Verdict
 from tests.rig.app import App
 from tests.rig.cluster import Cluster
@@ -17,7 +19,7 @@ from tests.rig.rollout import LAG, LONG_SHARE, PODS, RATE, new_app, roll
 from tests.rig.timeline import Timeline
 
 EXCLUSIVE = True
-APPS = 2
+APPS = 4
 LONG_SECONDS = 2
 SURGE = {"rollingUpdate": {"maxSurge": "100%", "maxUnavailable": 0}}
 
@@ -45,7 +47,7 @@ class Faults:
         def restarted(pod: Object) -> bool:
             return is_ready(pod) and pod["status"]["containerStatuses"][0]["restartCount"] > 0
 
-        while not self.stop.wait(chance.uniform(1, 6)):
+        while not self.stop.wait(chance.uniform(3, 10)):
             leader = drainer.leader()
             victim = leader if chance.random() < 0.5 else chance.choice(drainer.pods())
             drainer.kill(victim)
@@ -57,7 +59,7 @@ class Faults:
 
 
 def run(cluster: Cluster, quick: bool) -> Data:
-    each = 2 if quick else 10
+    rollouts = APPS if quick else 20
     with ExitStack() as stack:
         drainer = Drainer(cluster)
         drainer.restore(changed=False)
@@ -68,19 +70,19 @@ def run(cluster: Cluster, quick: bool) -> Data:
             app.deploy(PODS, "60s", strategy=SURGE, wait=False)
         for app in apps:
             app.wait_ready()
-        # One app's clients keep their connections alive, and the other's do not.
+        # The first app's clients keep their connections alive.
         loads = [
-            app.load(rate=RATE / APPS, long_share=LONG_SHARE, long_seconds=LONG_SECONDS, keep_alive=bool(n))
+            app.load(rate=RATE / APPS, long_share=LONG_SHARE, long_seconds=LONG_SECONDS, keep_alive=n == 0)
             for n, app in enumerate(apps)
         ]
         faults = Faults(cluster, apps)
 
+        numbers, took = count(1), []
+
         def keep_rolling(n: int) -> None:
-            for number in range(each):
-                if faults.stop.is_set():
-                    return
-                took = roll(apps[n], timelines[n], loads[n]).until_gone
-                progress(f"app {n + 1}, rollout {number + 1}/{each}: {took:.1f} s, {loads[n].result}")
+            while not faults.stop.is_set() and (number := next(numbers)) <= rollouts:
+                took.append(roll(apps[n], timelines[n], loads[n]).until_gone)
+                progress(f"rollout {number}/{rollouts}, app {n + 1}: {took[-1]:.1f} s, {loads[n].result}")
 
         with ThreadPoolExecutor(APPS + 2) as pool:
             disturbing = [pool.submit(faults.disturb_haproxy), pool.submit(faults.kill_drainer)]
@@ -92,7 +94,9 @@ def run(cluster: Cluster, quick: bool) -> Data:
                 future.result()
         results = [load.stop() for load in loads]
         return {
-            "rollouts": APPS * each,
+            "rollouts": len(took),
+            "rollout_seconds": sorted(took),
+            "timed_out": sum(len(app.events(reason=DRAIN_TIMED_OUT)) for app in apps),
             "seed": faults.seed,
             **{fault: faults.counts[fault] for fault in ("reloads", "lags", "kills", "leader_kills")},
             "sent": sum(result.sent for result in results),
@@ -103,8 +107,8 @@ def run(cluster: Cluster, quick: bool) -> Data:
 
 
 def details(data: Data) -> str:
-    delays = data["stop_delays"]
-    failures = ", ".join(f"{count} ({cause})" for cause, count in data["failures"].items())
+    delays, took = data["stop_delays"], data["rollout_seconds"]
+    failures = ", ".join(f"{number} ({cause})" for cause, number in data["failures"].items())
     rows = [
         ("Rollouts", data["rollouts"]),
         ("HAProxy reloads", data["reloads"]),
@@ -113,6 +117,8 @@ def details(data: Data) -> str:
         ("Pods created unarmed, as admission failed open", data["unarmed"]),
         ("Requests", f"{data['sent']:,}"),
         ("Failed requests", failures or 0),
+        ("Drains that timed out", data["timed_out"]),
+        ("Rollout time, to old pods gone", f"median {median(took):.1f} s, worst {max(took):.1f} s"),
         ("Last response to SIGTERM", f"median {median(delays):.2f} s, worst {max(delays):.2f} s"),
     ]
     return table(["Measure", "Result"], rows)
