@@ -38,8 +38,8 @@ def tags(span: Object) -> dict[str, object]:
 
 
 def notes(span: Object) -> list[str]:
-    """A span's events, oldest first."""
-    return [field["value"] for log in span["logs"] for field in log["fields"]]
+    """A span's events, oldest first. The Zipkin exporter writes each as {name: attributes}."""
+    return [name for log in span["logs"] for field in log["fields"] for name in json.loads(field["value"])]
 
 
 def roots(trace: Object) -> list[Object]:
