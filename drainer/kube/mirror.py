@@ -123,6 +123,10 @@ class Mirror(Generic[T]):
         async for line in self._api.watch(self._at, query, metadata_only=self._metadata_only):
             if line.startswith(b'{"type":"ERROR"'):
                 raise ApiError(410, "the watch has expired")
+            if line.startswith(b'{"type":"BOOKMARK"'):
+                # Only its metadata is real: a pod's has `"containers": null`, which no pod has.
+                self._version = parse(_Event[Object], line).object.metadata.resource_version
+                continue
             event = parse(self._event, line)
             self._version = event.object.metadata.resource_version
             if event.type != "BOOKMARK":
