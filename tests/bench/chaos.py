@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -14,6 +15,7 @@ from tests.rig.app import App
 from tests.rig.cluster import Cluster
 from tests.rig.figures import progress, table
 from tests.rig.kube import Object, is_ready, name_of
+from tests.rig.load import Address, Outcome
 from tests.rig.release import NAMESPACE, Drainer
 from tests.rig.rollout import LAG, LONG_SHARE, PODS, RATE, new_app, roll
 from tests.rig.timeline import Timeline
@@ -30,12 +32,23 @@ class Faults:
         self.counts: Counter[str] = Counter()
         self.stop = threading.Event()
         self._cluster, self._apps = cluster, apps
+        self._reloads: list[tuple[Address, float, float]] = []
+
+    def describe(self, failure: Outcome) -> str:
+        """A reload closes idle kept-alive connections, which can race a client's next request."""
+        raced = any(
+            address == failure.target and failure.started <= ended + 0.5 and began <= failure.ended
+            for address, began, ended in self._reloads
+        )
+        return failure.cause + (", as its replica reloaded" if raced else "")
 
     def disturb_haproxy(self) -> None:
         chance, replicas = random.Random(self.seed), self._apps[0].fleets[0].replicas
         while not self.stop.wait(chance.uniform(0.5, 2.5)):
             if chance.random() < 0.5:
-                chance.choice(replicas).reload()
+                replica, began = chance.choice(replicas), time.time()
+                replica.reload()
+                self._reloads.append((replica.address, began, time.time()))
                 self.counts["reloads"] += 1
             else:
                 chance.choice(replicas).lag(chance.choice(self._apps).ns, chance.uniform(0, LAG))
@@ -100,7 +113,9 @@ def run(cluster: Cluster, quick: bool) -> Data:
             "seed": faults.seed,
             **{fault: faults.counts[fault] for fault in ("reloads", "lags", "kills", "leader_kills")},
             "sent": sum(result.sent for result in results),
-            "failures": dict(Counter(failure.cause for result in results for failure in result.failures)),
+            "failures": dict(
+                Counter(faults.describe(each) for result in results for each in result.failures)
+            ),
             "unarmed": sum(len(timeline.unarmed) for timeline in timelines),
             "stop_delays": sorted(delay for app in apps for delay in app.collector.stop_delays().values()),
         }
