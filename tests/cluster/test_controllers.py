@@ -32,7 +32,8 @@ def wait_drained(app, pod):
 def test_a_rollout_under_load_loses_no_request(app):
     app.deploy(2, "60s", container=STEADY, strategy={"rollingUpdate": {"maxSurge": 2}})
     mix = {"rate": 25, "long_share": 0.2, "long_seconds": 3}
-    with app.load(**mix) as new, app.load(**mix, keep_alive=True) as kept:
+    # Before HAProxy 3.2, kept-alive clients that follow a slot can hold a pod for as long as they go on.
+    with app.load(**mix) as new, app.load(**mix, keep_alive=True, duration=10) as kept:
         old = app.restart()
     print(f"new: {new.result}; kept alive: {kept.result}; to SIGTERM: {app.collector.stop_delays()}")
     assert not new.result.failures
