@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
+from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -22,6 +23,7 @@ class Order:
     tracks: dict[str, Track] = field(default_factory=dict)  # by the replica's UID
     departed: list[Track] = field(default_factory=list)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
+    context: Context = field(default_factory=copy_context)  # the drain's, so that logs name its trace
 
 
 class Cluster(Protocol):

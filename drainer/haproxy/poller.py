@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Collection
+from contextvars import Context
 from typing import NoReturn, TypeVar
 
 from drainer.core import writes
@@ -167,11 +168,13 @@ class Poller:
         sending = [write for write in sending if write.server.backend in fresh]
         if sending and await self._attempt(self.replica.write, view, sending):
             for write in sending:
-                log.info("%s (%s) on replica %s", write, write.server.address, self.replica.name)
+                owner = owners.get(write.server)
+                context = owner.context if owner else Context()
+                context.run(log.info, "%s (%s) on replica %s", write, write.server.address, self.replica.name)
                 metrics.HAPROXY_WRITES.labels(write.state).inc()
                 if write.state == "maint" and not write.server.address.placeholder:
                     self._withdrawn.add((write.server.backend, write.server.address))
-                if owner := owners.get(write.server):
+                if owner:
                     orders[owner].note(time.time(), str(write))
             self.hurry()  # read back
         if unclaimed and time.time() >= self._claim_due:

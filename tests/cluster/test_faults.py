@@ -85,8 +85,9 @@ def test_a_drain_outlives_a_restart_of_the_api_server(app, cluster, drainer):
     request = app.request(14)
     delete_and_wait(app, request.pod)
     with cluster.stopped("kube-apiserver"):
-        time.sleep(2)
-    assert_held(app, request, within=30)
+        time.sleep(10)  # long enough for the leader to step down
+    assert_held(app, request, within=45)
+    assert "lost the Lease" in drainer.logs()
     app.wait_ready()
     assert is_armed(app.pods()[0])
     assert [pod["status"]["containerStatuses"][0]["restartCount"] for pod in drainer.pods()] == [0, 0]

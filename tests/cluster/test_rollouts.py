@@ -1,5 +1,6 @@
 """The main job: a rollout loses no request, and a drain ends by its deadline."""
 
+import json
 import time
 
 import pytest
@@ -81,7 +82,7 @@ def test_an_idle_pod_waits_for_min_drain(app, cluster, ns):
     assert outcomes(app, pod) == ["Drained"]
 
 
-def test_drainer_withdraws_a_pod_itself_where_a_replica_never_does(app, each_fleet, cluster, ns):
+def test_drainer_withdraws_a_pod_itself_where_a_replica_never_does(app, each_fleet, drainer, cluster, ns):
     app.deploy(2, "60s")
     replica = each_fleet.replicas[0]
     replica.freeze(ns)
@@ -91,6 +92,8 @@ def test_drainer_withdraws_a_pod_itself_where_a_replica_never_does(app, each_fle
     wait_for(lambda: states(replica, app, pod) == {"drain"}, "drainer's write")
     replica.reload()
     assert_held(app, request)
+    write = next(line for line in drainer.logs().splitlines() if f"set {ns}_" in line)
+    assert json.loads(write)["trace_id"] in app.events(pod, "DrainStarted")[0]["message"]
     # The replica still has the pod on file, so even now a reload brings it back.
     cluster.wait_gone("pod", request.pod, ns)
     replica.reload()
