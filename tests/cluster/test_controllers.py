@@ -29,12 +29,17 @@ def wait_drained(app, pod):
     app.cluster.wait_event(app.ns, pod, "Drained")
 
 
-def test_a_rollout_under_load_loses_no_request(app):
+def test_a_rollout_under_load_loses_no_request(app, each_fleet):
     app.deploy(2, "60s", container=STEADY, strategy={"rollingUpdate": {"maxSurge": 2}})
     mix = {"rate": 25, "long_share": 0.2, "long_seconds": 3}
-    # Before HAProxy 3.2, kept-alive clients that follow a slot can hold a pod for as long as they go on.
     with app.load(**mix) as new, app.load(**mix, keep_alive=True, duration=10) as kept:
-        old = app.restart()
+        old = app.restart(wait=False)
+        kept.wait()
+        if not all(map(app.collector.sigterm, old)):
+            # Before HAProxy 3.2, a pooled connection that followed a slot holds its pod, even when idle.
+            for replica in each_fleet.replicas:
+                replica.reload()  # as drift.repair would
+        app.wait_rolled_out()
     print(f"new: {new.result}; kept alive: {kept.result}; to SIGTERM: {app.collector.stop_delays()}")
     assert not new.result.failures
     assert not lost(app, kept)
