@@ -121,8 +121,9 @@ class Ledger:
         if self._by_ip is None:
             self._by_ip = defaultdict(list)
             for slot in self.slots.values():
-                for ip in {owner.ip for owner in slot.owners}:
-                    self._by_ip[ip].append(slot)
+                if slot.former or not slot.server.address.placeholder:  # most are free
+                    for ip in {owner.ip for owner in slot.owners}:
+                        self._by_ip[ip].append(slot)
         for ip in target.ips:
             for slot in self._by_ip.get(ip, ()):
                 if target.ports is None or any(owner in target for owner in slot.owners):

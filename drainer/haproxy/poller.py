@@ -22,10 +22,11 @@ from drainer.telemetry import metrics
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
-# HAProxy spends about 23 ms on a megabyte of `show stat`, so this pace costs it about 3% of a core.
-_BYTES_A_SECOND = 1_200_000
+# HAProxy spends about 23 ms on a megabyte of `show stat`, so this pace costs it about 2% of a core.
+_BYTES_A_SECOND = 900_000
 _SHORTEST_PAUSE = 0.02  # two readings must be apart to be two samples
-_LONGEST_PAUSE = 0.4
+_LONGEST_PAUSE = 0.5
+_WORTH_SPLITTING = 0.15
 _CLAIM_RETRY = 1.0
 
 
@@ -52,6 +53,7 @@ class Poller:
         self._claims_for, self._on_reading = claims_for, on_reading
         self._wake = asyncio.Event()
         self._census = False
+        self._confirming: set[Order] = set()
         # What drainer took out of service and the replica still has. A reload would put it back.
         self._withdrawn: set[tuple[str, Address]] = set()
         self._whole_due = self._claim_due = 0.0
@@ -65,27 +67,39 @@ class Poller:
     def hurry(self) -> None:
         self._wake.set()
 
+    def confirm(self, order: Order) -> None:
+        """The order lacks only one more reading of this replica."""
+        self._confirming.add(order)
+        self.hurry()
+
     async def run(self) -> NoReturn:
         failures = 0
         try:
             while True:
                 self._wake.clear()
+                self._confirming.clear()
                 began = time.time()
                 try:
-                    await self._poll()
+                    await self._poll(dict(self.orders))
+                    await self._pace(began)
                 except HAProxyError as error:
                     self._lose(str(error))
                     failures = min(failures + 1, 5)
                     await asyncio.sleep(0.05 * 2**failures)
                 else:
                     failures = 0
-                    pause = min(self.replica.received / _BYTES_A_SECOND, _LONGEST_PAUSE)
-                    await asyncio.sleep(
-                        max(began + pause - time.time(), _SHORTEST_PAUSE) if self.orders else 0
-                    )
                 await wait_until(self._wake, self._next_poll(began))
         finally:
             await self.replica.close()
+
+    async def _pace(self, began: float) -> None:
+        """Rest in proportion to the reading's cost. A long rest is split by a cheap confirmation."""
+        until = began + min(self.replica.received / _BYTES_A_SECOND, _LONGEST_PAUSE)
+        if self.orders and until - time.time() > _WORTH_SPLITTING:
+            await asyncio.sleep((until - time.time()) / 2)
+            if ready := {o: t for o, t in self.orders.items() if o in self._confirming and t.clear_since}:
+                await self._poll(ready, confirming=True)
+        await asyncio.sleep(max(until - time.time(), _SHORTEST_PAUSE) if self.orders else 0)
 
     def _next_poll(self, last: float) -> float:
         busy = (
@@ -101,12 +115,15 @@ class Poller:
         for track in self.orders.values():
             track.lose(time.time(), reason)
 
-    async def _poll(self) -> None:
-        orders = dict(self.orders)  # a drain that joins from here on waits for its own census
+    async def _poll(self, orders: dict[Order, Track], *, confirming: bool = False) -> None:
+        """A drain that joins meanwhile is not in `orders`, and waits for its own census."""
         servers = {o: t for o, t in orders.items() if isinstance(t, ServerTrack)}
         recounting = [track for track in servers.values() if track.recount_at <= time.time()]
-        census, self._census = self._census or bool(recounting), False
-        whole = census or not servers or len(servers) < len(orders) or time.time() >= self._whole_due
+        census = bool(recounting)
+        if not confirming:
+            census, self._census = census or self._census, False
+        due = not confirming and time.time() >= self._whole_due
+        whole = census or due or not servers or len(servers) < len(orders)
         claimed = {claim.backend for claim in self._cluster.claims if claim.replica == self.uid}
         claimed |= {backend for backend, _ in self.stale | self._withdrawn}
         view = await self.replica.read(
@@ -127,7 +144,7 @@ class Poller:
                 track.observe(view, self.settings.internal_proxies, order.close_at)
             if track.clear_since and all(other.clear_since for other in order.tracks.values()):
                 order.changed.set()
-        if not self._read_only:
+        if not (self._read_only or confirming):
             await self._write(view, orders)
         if asking := {order: track for order, track in servers.items() if track.needs_sockets}:
             peers = await self.replica.peers()

@@ -116,14 +116,24 @@ def _server(fields: tuple[str, ...]) -> Server:
     )
 
 
-def parse_stat(reply: bytes) -> Stat:
+# One worker's free slots, by the row up to its status (names and counters): the address field, and the row.
+Parked = dict[str, tuple[str, Server]]
+
+
+def parse_stat(reply: bytes, parked: Parked | None = None) -> Stat:
+    """Most rows are free slots, where only the clocks move. `parked` saves parsing those again."""
     stat = Stat([], [], [])
+    parked = {} if parked is None else parked
     with _reading("show stat", reply):
         header, *lines = reply.decode().rstrip("\n").split("\n")
         columns = header.split(",")
         if any(columns[index] != name for index, name in _COLUMNS.items()):
             raise ValueError
         for line in lines:
+            counters, maint, rest = line.partition(",MAINT,")
+            if maint and (known := parked.get(counters)) and known[0] in rest:
+                stat.servers.append(known[1])
+                continue
             if '"' in line:  # a health check's text, which may hold commas
                 (row,) = csv.reader([line])
                 width = len(row)
@@ -133,7 +143,9 @@ def parse_stat(reply: bytes) -> Stat:
                 raise ValueError
             kind = row[32]
             if kind == "2":
-                stat.servers.append(_server(_SERVER_FIELDS(row)))
+                stat.servers.append(server := _server(_SERVER_FIELDS(row)))
+                if maint and row[73] and server.address.placeholder and not server.load:
+                    parked[counters] = f",{row[73]},", server
             elif kind == "1":
                 if not row[76]:
                     raise HAProxyError("the socket's level is `user`, which hides addresses; use `admin`")

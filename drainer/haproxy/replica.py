@@ -20,8 +20,8 @@ _LONGEST_POLL = 20.0
 # Each look-up by handle or by server walks all sessions. Past these, one whole dump is cheaper.
 _MOST_HANDLES = 1000
 _MOST_FILTERS = 200
-# A backend's own `show stat` repeats the header, which is as long as this many rows.
-_HEADER_ROWS = 8
+# Each further `show stat`, with its header, costs HAProxy as much as this many rows.
+_HEADER_ROWS = 30
 
 
 class Replica:
@@ -33,6 +33,7 @@ class Replica:
         self._link = link
         self._connection: Connection | None = None
         self._ledgers: dict[int, Ledger] = {}
+        self._parked: dict[int, protocol.Parked] = {}
         self._counted: set[int] = set()  # workers that have had a census
         self._born = (0, 0.0)  # through a stats socket: the worker's pid, and its latest possible start
 
@@ -130,6 +131,7 @@ class Replica:
             blind_since = None if self.master else self._started(processes[0])
             self.version = processes[0].version
             self._ledgers = {p.pid: self._ledgers.get(p.pid) or Ledger() for p in processes}
+            self._parked = {p.pid: self._parked.get(p.pid, {}) for p in processes}
             self._counted.intersection_update(self._ledgers)
             workers = []
             for process in processes:
@@ -167,7 +169,11 @@ class Replica:
         whole = whole or not ledger.slots or len(ids) + _HEADER_ROWS * len(backends) >= len(ledger.slots)
         commands = ["show stat -1 7 -1"] if whole else [f"show stat {i} 6 -1" for i in set(ids)]
         stat = Stat([], [], [])
-        for part in map(protocol.parse_stat, await self._ask(connection, pid, commands)):
+        parked = self._parked[pid]
+        if len(parked) > 2 * len(ledger.slots):  # each use of a slot leaves an outdated entry
+            parked.clear()
+        for reply in await self._ask(connection, pid, commands):
+            part = protocol.parse_stat(reply, parked)
             if not whole and not part.backends:
                 raise HAProxyError("a backend vanished without a reload")
             stat.servers.extend(part.servers)

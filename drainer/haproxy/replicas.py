@@ -80,7 +80,7 @@ class Replicas:
                     return answer
                 for poller in self.pollers.values():
                     if poller.replica.name in answer.confirm:
-                        poller.hurry()
+                        poller.confirm(order)
                 await wait_until(order.changed, answer.until)
 
     def spent_claims(self) -> set[Claim]:

@@ -52,6 +52,24 @@ def captured(version: str, kind: str) -> bytes:
     return (REPLIES / version / f"{kind}.txt").read_bytes()
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (b"127.0.0.1:1,", b"127.0.0.1:1,"),
+        (b"127.0.0.1:1,", b"10.0.0.1:1,"),
+        (b"app,s2,0,0,0,", b"app,s2,0,0,3,"),
+        (b",MAINT,", b",UP,"),
+    ],
+)
+def test_remembering_free_slots_never_hides_a_change(old: bytes, new: bytes) -> None:
+    before, parked = captured("2.6", "stat"), {}
+    assert old in before
+    protocol.parse_stat(before, parked)
+    assert parked
+    after = before.replace(old, new)
+    assert protocol.parse_stat(after, parked) == protocol.parse_stat(after)
+
+
 @versions
 def test_stat_gives_servers_backends_and_frontends(version: str) -> None:
     stat = protocol.parse_stat(captured(version, "stat"))
