@@ -27,6 +27,8 @@ _BYTES_A_SECOND = 900_000
 _SHORTEST_PAUSE = 0.02  # two readings must be apart to be two samples
 _LONGEST_PAUSE = 0.5
 _WORTH_SPLITTING = 0.15
+# Every reload takes the master socket away for a moment.
+_RELOAD_GAP = 3.0
 _CLAIM_RETRY = 1.0
 
 
@@ -73,7 +75,7 @@ class Poller:
         self.hurry()
 
     async def run(self) -> NoReturn:
-        failures = 0
+        failures, failing_since = 0, 0.0
         try:
             while True:
                 self._wake.clear()
@@ -83,9 +85,12 @@ class Poller:
                     await self._poll(dict(self.orders))
                     await self._pace(began)
                 except HAProxyError as error:
-                    self._lose(str(error))
+                    failing_since = failing_since if failures else began
+                    self._lose(str(error), failing_since)
                     failures = min(failures + 1, 5)
                     await asyncio.sleep(0.05 * 2**failures)
+                    if self.view:
+                        self.hurry()
                 else:
                     failures = 0
                 await wait_until(self._wake, self._next_poll(began))
@@ -108,12 +113,15 @@ class Poller:
         idle = last + (min(1.0, self._idle) if busy else self._idle)
         return min([idle, *(track.next_poll for track in self.orders.values())])
 
-    def _lose(self, reason: str) -> None:
-        if self.view or self.error == "not read yet":
-            log.warning("cannot read replica %s: %s", self.replica.name, reason)
-        self.view, self.error, self._census = None, reason, True
+    def _lose(self, reason: str, since: float) -> None:
+        """Drains stop believing the replica at once. The operator hears only if it lasts."""
+        self._census = True
         for track in self.orders.values():
             track.lose(time.time(), reason)
+        if self.view is None or time.time() - since >= _RELOAD_GAP:
+            if self.view or self.error == "not read yet":
+                log.warning("cannot read replica %s: %s", self.replica.name, reason)
+            self.view, self.error = None, reason
 
     async def _poll(self, orders: dict[Order, Track], *, confirming: bool = False) -> None:
         """A drain that joins meanwhile is not in `orders`, and waits for its own census."""

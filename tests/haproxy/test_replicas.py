@@ -29,6 +29,17 @@ async def test_a_replica_that_cannot_be_read_holds_the_pod_until_it_can(lab: Lab
     await lab.assert_held(drain)
 
 
+async def test_the_operator_hears_of_an_unreadable_replica_only_if_it_lasts(lab: Lab) -> None:
+    pod = await lab.pod()
+    proxy = await lab.proxy(pod)
+    poller = lab.replicas.pollers[proxy.name]
+    proxy.link.cutting = True
+    drain = await lab.delete(pod)
+    await until(lambda: drain.track(proxy).waiting_for.startswith("unknown"), "the drain notices")
+    assert not poller.error
+    await until(lambda: poller.error and poller.view is None, "the fault is reported")
+
+
 async def test_the_deadline_stands_while_a_replica_is_silent(lab: Lab) -> None:
     pod = await lab.pod()
     proxy = await lab.proxy()
