@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from drainer.core.drain import start_of, terms_of
+from drainer.core.drain import latest_deadline
 from drainer.core.pod import Pod
 from drainer.kube import pods
 from drainer.kube.api import Api, ApiError
@@ -127,8 +127,7 @@ class Gate:
                     return False
                 now, until = time.time(), 0.0
                 if pod and pod.terminating and pod.has_finalizer:
-                    terms = terms_of(pod, start_of(pod, began), self._settings.max_drain_timeout)
-                    until = terms.deadline + _LEADER_FIRST
+                    until = latest_deadline(pod, self._settings.max_drain_timeout) + _LEADER_FIRST
                 if now >= until:
                     if waited_for:
                         self._traces.span(waited_for, "gate", began, now)

@@ -1,6 +1,7 @@
 """When a pod may go. Every decision about one drain is here, as a returned value."""
 
 import hashlib
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import StrEnum
@@ -76,6 +77,11 @@ def terms_of(pod: Pod, start: Start, limit: float, policy: Policy | None = None)
     if pod.hold:
         return Terms(at, at + pod.hold.min_drain, min(pod.hold.until, at + LONGEST_HOLD))
     return Terms(at, at, at)
+
+
+def latest_deadline(pod: Pod, limit: float) -> float:
+    """No leader's deadline for this terminating pod is later, whenever it first saw the deletion."""
+    return terms_of(pod, Start(start_of(pod, math.inf).at), limit).deadline
 
 
 def decide(

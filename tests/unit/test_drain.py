@@ -4,7 +4,17 @@ from dataclasses import replace
 
 import pytest
 
-from drainer.core.drain import Outcome, Release, Start, Terms, Wait, decide, start_of, terms_of
+from drainer.core.drain import (
+    Outcome,
+    Release,
+    Start,
+    Terms,
+    Wait,
+    decide,
+    latest_deadline,
+    start_of,
+    terms_of,
+)
 from drainer.core.holds import LONGEST_HOLD
 from drainer.core.pod import Arming, Hold, Pod
 from drainer.core.policy import Policy
@@ -125,3 +135,10 @@ def test_past_the_deadline_it_is_a_timeout_whatever_else_is_true(pod: Pod) -> No
 )
 def test_a_pod_that_nothing_can_protect_goes_at_once(pod: Pod, terms: Terms, outcome: Outcome) -> None:
     assert decide(pod, terms, [Track("a", "1 session")], [], 1000).outcome is outcome
+
+
+@pytest.mark.parametrize("seen_after", [0, 0.7, 1.2, 2, 30])
+def test_a_gate_is_never_told_to_open_before_the_leaders_deadline(seen_after: float) -> None:
+    pod = Pod("ns", "web", "uid", deleted_at=1034, deletion_grace=34, arming=Arming(4, 1, 30))
+    assert latest_deadline(pod, 3600) == 1005
+    assert 1004 <= terms_of(pod, start_of(pod, 1000 + seen_after), 3600).deadline <= 1005

@@ -5,6 +5,8 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
+from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
+
 from drainer.cli.doctor.findings import Finding, failure, ok, skipped, warning
 from drainer.cli.installation import Installation, objects
 from drainer.cli.output import some
@@ -131,6 +133,10 @@ async def _head(link: ExecLink, file: str) -> bytes:
         await process.close()
 
 
+# A reload takes the master socket away for a moment.
+@retry(
+    retry=retry_if_exception_type(HAProxyError), stop=stop_after_delay(3), wait=wait_fixed(0.3), reraise=True
+)
 async def _config(link: ExecLink) -> bytes:
     """No command reports the setting, but HAProxy does say which files it has loaded."""
     connection = Connection(await link.open())
