@@ -133,7 +133,7 @@ class App(Workload):
         pods = [{entry["ip"] for entry in pod["status"]["podIPs"]} for pod in self.pods() if is_ready(pod)]
 
         def routes_to_all(replica: Replica) -> bool:
-            ready = [server for server in replica.servers(self.ns) if server.state == "ready"]
+            ready = [s for s in replica.servers(self.ns) if s.state == "ready" and s.weight]
             return all(
                 len({server.backend for server in ready if server.ip in ips}) >= backends for ips in pods
             )
