@@ -8,7 +8,7 @@ import time
 from drainer.cli import installation, options
 from drainer.cli.installation import Installation
 from drainer.cli.output import CommandError, complain, show, show_json, table
-from drainer.core.drain import drain_id, is_draining, start_of, terms_of
+from drainer.core.drain import is_draining, start_of, terms_of, trace_id
 from drainer.core.duration import format_duration
 from drainer.core.objects import Model
 from drainer.core.pod import Pod
@@ -55,7 +55,7 @@ def unattended(pod: Pod, limit: float, now: float) -> DrainReport:
         seconds=round(max(now - terms.start, 0), 1),
         seconds_left=round(max(terms.deadline - now, 0), 1),
         waiting_for="its deadline" if pod.running else "a leader, or `drainer release`; it has stopped",
-        trace_id=drain_id(pod)[:16].hex(),
+        trace_id=trace_id(pod),
         replicas=[],
     )
 

@@ -3,14 +3,14 @@
 import time
 
 from drainer.core import names
-from drainer.core.drain import Outcome, Release, Terms, drain_id
+from drainer.core.drain import Outcome, Release, Terms, drain_id, trace_id
 from drainer.core.duration import format_duration
 from drainer.core.pod import Pod
 from drainer.core.track import count
 from drainer.haproxy.order import Order
 from drainer.kube.events import Events, Subject
 from drainer.telemetry import metrics
-from drainer.telemetry.traces import Traces, trace_id
+from drainer.telemetry.traces import Traces
 
 
 class Outcomes:

@@ -8,10 +8,9 @@ from drainer.controllers.drains import Drain, Drains
 from drainer.controllers.drift import Drift, Findings
 from drainer.controllers.world import World
 from drainer.core import report
-from drainer.core.drain import blockers
+from drainer.core.drain import blockers, trace_id
 from drainer.haproxy.replicas import Replicas
 from drainer.telemetry import metrics
-from drainer.telemetry.traces import trace_id
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,10 @@ def drain_id(pod: Pod) -> bytes:
     return hashlib.sha256((pod.uid + attempt).encode()).digest()
 
 
+def trace_id(pod: Pod) -> str:
+    return drain_id(pod)[:16].hex()
+
+
 def start_of(pod: Pod, first_seen: float) -> Start:
     if pod.hold and not pod.arming:
         return Start(min(pod.hold.since, first_seen))

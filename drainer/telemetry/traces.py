@@ -18,7 +18,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 from opentelemetry.sdk.trace.sampling import Decision
 
-from drainer.core.drain import drain_id
+from drainer.core.drain import drain_id, trace_id
 from drainer.core.pod import Pod
 from drainer.settings import SettingsError, TracingSettings
 from drainer.telemetry import logs
@@ -30,10 +30,6 @@ _ENDPOINT_VARIABLES = {
     "otlp": ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT"),
     "zipkin": ("OTEL_EXPORTER_ZIPKIN_ENDPOINT",),
 }
-
-
-def trace_id(pod: Pod) -> str:
-    return drain_id(pod)[:16].hex()
 
 
 def log_as(pod: Pod) -> None:
