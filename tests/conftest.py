@@ -6,6 +6,8 @@ import pytest
 
 from tests.rig import config, programs
 
+pytest.register_assert_rewrite("tests.cluster.checks")
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     # Not -m, which stays free for whoever runs the tests.

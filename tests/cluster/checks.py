@@ -1,10 +1,10 @@
 """What several cluster tests assert."""
 
-from tests.rig.app import App
+from tests.rig.app import DRAIN_TIMEOUT, App
 from tests.rig.kube import name_of
 from tests.rig.shell import wait_for
 
-TIMEOUT, MIN_DRAIN = "drainer.io/drainTimeout", "drainer.io/minDrain"
+TIMEOUT, MIN_DRAIN = DRAIN_TIMEOUT, "drainer.io/minDrain"
 FINALIZER, MARK = "drainer.io/drain", "drainer.io/pod"
 SURGE = {"rollingUpdate": {"maxUnavailable": 0, "maxSurge": "100%"}}
 # Far above what is measured, and far below the drainTimeout of any test that relies on it.

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from functools import partial
 
 from tests.rig import config
 from tests.rig.app import DRAIN_TIMEOUT
@@ -34,13 +35,19 @@ def test_status_says_which_pod_waits_on_which_replica_and_release_lets_it_go(clu
     drain = wait_for(only_one_waits, "the other replicas to be clear")
     assert len(drain["replicas"]) == 4
     assert 200 < drain["secondsLeft"] < 300
-    for shown in (
-        drainer.cli("status"),
-        in_pod(cluster, "status"),
-        run("kubectl", "drainer", "status", "-A"),
-    ):
+
+    def names_the_replica(status):
+        shown = status()
         assert f"trace {drain['traceId']}" in shown.stdout, shown.stderr
-        assert [f"{fleet.ns}/{busy.name}", "1", "1", "session"] in map(str.split, shown.stdout.splitlines())
+        # While a replica reloads, it shows as unknown.
+        return [f"{fleet.ns}/{busy.name}", "1", "1", "session"] in map(str.split, shown.stdout.splitlines())
+
+    for status in (
+        lambda: drainer.cli("status"),
+        lambda: in_pod(cluster, "status"),
+        lambda: run("kubectl", "drainer", "status", "-A"),
+    ):
+        wait_for(partial(names_the_replica, status), "the busy replica's row", 30)
     assert pod not in drainer.cli("status", "-n", "default").stdout
 
     assert "(dry run)" in drainer.cli("release", pod, "-n", app.ns, "--dry-run").stdout

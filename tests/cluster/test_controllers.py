@@ -60,14 +60,16 @@ def test_a_session_outlives_a_reload_for_an_unrelated_ingress(app, each_fleet, c
     app.deploy(1, "90s")
     replica = each_fleet.replicas[0]
     session = app.websocket(replica)
+    # The session's worker, or a later one if another test has caused a reload meanwhile.
     worker = replica.workers()[0]
     cluster.delete("pod", session.pod, ns)
     cluster.wait_event(ns, session.pod, "DrainStarted")
     app.add_service("unrelated", spec={"selector": {"app": "unrelated"}})
     app.add_ingress("unrelated", "unrelated")
-    wait_for(lambda: worker in replica.workers()[1:], "a reload", 30)
+    wait_for(lambda: replica.workers()[0] != worker, "a reload", 30)
     time.sleep(3)
     assert session.alive()
+    assert replica.workers()[1:]
     assert not app.collector.sigterm(session.pod)
     session.close()
     closed = time.time()

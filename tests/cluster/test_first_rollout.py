@@ -20,7 +20,10 @@ from tests.rig.shell import wait_for
 from tests.rig.webhook import other_webhook
 
 
-@pytest.mark.parametrize("annotated", [True, False], ids=["with drainer", "control"])
+# Alone, as a reload forgets drainer's write, and nothing else withdraws a pod that is not yet terminating.
+@pytest.mark.parametrize(
+    "annotated", [pytest.param(True, marks=pytest.mark.alone), False], ids=["with drainer", "control"]
+)
 def test_the_first_rollout_after_the_annotation_is_held(app, annotated):
     app.deploy(1)
     if annotated:
@@ -51,8 +54,11 @@ def test_a_server_returns_to_service_when_something_else_refuses_the_deletion(ap
         app.load(fleets, rate=20) as load,
     ):
         wait_for(lambda: refused(dry_run=True), "the other webhook")
-        assert refused()
-        assert [states(replica, app, pod) for replica in replicas] == [{"maint"}] * 4
+        # Another test's reload would undo the write too, so this may take more than one deletion.
+        wait_for(
+            lambda: refused() and all(states(replica, app, pod) == {"maint"} for replica in replicas),
+            "a refused deletion that leaves the server withdrawn",
+        )
         wait_for(lambda: all(states(replica, app, pod) == {"ready"} for replica in replicas), "the undo", 20)
     assert not load.result.failures
     after = cluster.get("pod", name_of(pod), ns)["metadata"]

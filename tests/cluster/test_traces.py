@@ -37,7 +37,8 @@ def test_a_timeout_shows_in_the_metrics_and_in_json_logs_with_the_trace_id(clust
 
     assert all(drainer.metric(name, **labels) > before[name] for name, labels in counters.items())
     assert drainer.metric("drainer_leader") == 1
-    assert drainer.metric("drainer_haproxy_replicas", fleet="ingress-ht", state="reachable") == 3
+    reachable = {"fleet": "ingress-ht", "state": "reachable"}
+    wait_for(lambda: drainer.metric("drainer_haproxy_replicas", **reachable) == 3, "three replicas", 30)
     assert drainer.metric("drainer_admission_duration_seconds_count", webhook="pods") > 0
     assert drainer.metric("drainer_certificate_expiry_timestamp_seconds") > time.time()
     assert pod not in drainer.metrics(drainer.leader())

@@ -3,7 +3,7 @@
 from tests.rig.app import App
 from tests.rig.load import Load
 
-# With no request a pod starves first, fails its probes, and leaves its backend with no server.
+# A pod that starves fails its probes, and leaves its backend with no server.
 STEADY = {"resources": {"requests": {"cpu": "50m"}}, "readinessProbe": {"failureThreshold": 10}}
 
 

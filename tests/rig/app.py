@@ -51,6 +51,8 @@ class App(Workload):
                 *({"name": key, "value": value} for key, value in env.items()),
             ],
             "ports": [{"containerPort": port} for port in ports],
+            # With no request a pod starves first on a busy machine, and its gate with it.
+            "resources": {"requests": {"cpu": "20m"}},
             "securityContext": {
                 "runAsNonRoot": True,
                 "readOnlyRootFilesystem": True,

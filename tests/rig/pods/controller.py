@@ -249,8 +249,9 @@ class Controller:
         self.haproxy.write(self.live.values())
         with contextlib.suppress(ConnectionResetError):
             self.haproxy.ask("reload")
-        self.must_reload = False
+        # The master also hangs up on a command that it never ran. Then this raises, and the reload is repeated.
         self.worker = self.haproxy.worker(other_than=self.worker)
+        self.must_reload = False
 
 
 def watch(kind: str, inbox: queue.SimpleQueue) -> None:
