@@ -1,6 +1,7 @@
 """The two transports: a TCP port, and socat in the replica's container."""
 
 import asyncio
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -73,24 +74,27 @@ class ExecLink:
     socket: str
 
     async def open(self) -> Stream:
-        return await self._socat("-t", "0", "-b", "65536", "STDIO", f"UNIX-CONNECT:{self.socket}")
+        # A reload takes the socket away for a moment, and to wait in socat is far cheaper than a new exec.
+        socket = f"UNIX-CONNECT:{self.socket},retry=30,interval=0.05"
+        return await self._socat("-t", "0", "-b", "65536", "STDIO", socket)
 
     async def socket_table(self) -> bytes | None:
-        table = await self._read("/proc/net/tcp")
+        table = await self.read("/proc/net/tcp")
         try:
-            return table + await self._read("/proc/net/tcp6")
+            return table + await self.read("/proc/net/tcp6")
         except HAProxyError as error:
             if "No such file" not in str(error):  # a kernel without IPv6
                 raise
             return table
 
-    async def _read(self, path: str) -> bytes:
+    async def read(self, path: str, enough: float = math.inf) -> bytes:
+        """A file in the container, or at least `enough` bytes of it."""
         stream = await self._socat("-u", f"OPEN:{path},rdonly", "STDOUT", stdin=False)
         try:
-            chunks = []
-            while chunk := await stream.receive():
-                chunks.append(chunk)
-            return b"".join(chunks)
+            text = bytearray()
+            while len(text) < enough and (chunk := await stream.receive()):
+                text += chunk
+            return bytes(text)
         finally:
             await stream.close()
 

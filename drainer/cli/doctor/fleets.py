@@ -17,7 +17,7 @@ from drainer.haproxy.connection import Connection
 from drainer.haproxy.links import ExecLink
 from drainer.haproxy.protocol import HAProxyError
 from drainer.kube import pods
-from drainer.kube.api import Api, ApiError, path
+from drainer.kube.api import Api, path
 from drainer.settings import PRESETS, FleetSettings
 
 # Each is read at every poll, so this many make a drain noticeably slower.
@@ -122,17 +122,6 @@ def judge_hard_stop(fleet: FleetSettings, limit: float | None, longest: float) -
     )
 
 
-async def _head(link: ExecLink, file: str) -> bytes:
-    command = ["socat", "-u", f"OPEN:{file},rdonly", "STDOUT"]
-    process, text = await link.api.exec(link.namespace, link.pod, link.container, command, False), b""
-    try:
-        while len(text) < _CONFIG_HEAD and (chunk := await process.receive()):
-            text += chunk
-        return text
-    finally:
-        await process.close()
-
-
 # A reload takes the master socket away for a moment.
 @retry(
     retry=retry_if_exception_type(HAProxyError), stop=stop_after_delay(3), wait=wait_fixed(0.3), reraise=True
@@ -148,8 +137,8 @@ async def _config(link: ExecLink) -> bytes:
     # Only plain paths, as socat reads other characters in an address as syntax.
     files = re.findall(r"(?<=[=;])/[\w./@-]+(?=[;\n])", reply.decode(errors="replace"))
     for file in [*files, "/etc/haproxy/haproxy.cfg"]:
-        with suppress(ApiError):
-            if re.search(rb"^[ \t]*global\b", text := await _head(link, file), re.MULTILINE):
+        with suppress(HAProxyError):
+            if re.search(rb"^[ \t]*global\b", text := await link.read(file, _CONFIG_HEAD), re.MULTILINE):
                 return text
     raise HAProxyError("its configuration is not readable in that container")
 
