@@ -57,7 +57,7 @@ class Observer:
                     break
                 await asyncio.sleep(0.02)
         tracks = [track for track in order.tracks.values() if isinstance(track, ServerTrack)]
-        if not any(track.slots for track in tracks):
+        if not any(track.backend for track in tracks):
             return  # not behind HAProxy
         sessions, later = sum(at_stop.values()), sum(track.sent for track in tracks)
         metrics.OBSERVED.inc()

@@ -9,11 +9,11 @@ The ledger remembers each slot's former addresses, and picks the cheapest readin
 - In *doubt*, as the slot may have had an address that no poll saw (the first sight of it, or sessions
   arrived around a change): the same dump, but only in a *census*, which each new drain asks for.
 
-A poll is `absorb`, then `to_dump` and `absorb_dump`, then `to_look_up` and `absorb_look_up`.
+A poll is `to_read` and `absorb`, then `to_dump` and `absorb_dump`, then `to_look_up` and `absorb_look_up`.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from drainer.core.servers import Address, Server, Session, SlotKey, Stat, Target
@@ -22,6 +22,9 @@ from drainer.core.servers import Address, Server, Session, SlotKey, Stat, Target
 SETTLE = 1.2
 # How many IPs' departures a worker's ledger keeps. Forgetting one only costs a look at the kernel.
 _MOST_DEPARTURES = 4096
+# Each further `show stat`, with its header, costs as much as this many rows.
+_HEADER_ROWS = 20
+EVERY_SLOT = -1
 
 
 @dataclass(slots=True)
@@ -55,21 +58,40 @@ class Ledger:
     # By IP: the slots that it has left, each with its `reused` counter as last seen before.
     _departures: dict[str, dict[tuple[SlotKey, Address], int]] = field(default_factory=dict)
     _by_ip: dict[str, list[Slot]] | None = None
+    _sizes: Counter[tuple[str, int]] = field(default_factory=Counter)  # slots, by backend and its id
+
+    def to_read(self, targets: Iterable[Target], backends: Collection[str]) -> list[tuple[int, int]] | None:
+        """Backend and slot ids that cover these targets and whole backends. None if all is as cheap."""
+        rows: dict[str, set[int]] = defaultdict(set)
+        for target in targets:
+            for slot in (*self.of(target), *(slot for slot, _ in self._left_by(target))):
+                rows[slot.server.backend].add(slot.server.slot_id)
+        ids, cost = [], 0
+        for (backend, number), size in self._sizes.items():
+            singly = len(rows.get(backend, ())) * (_HEADER_ROWS + 1)
+            if backend in backends or singly >= _HEADER_ROWS + size:
+                ids.append((number, EVERY_SLOT))
+                cost += _HEADER_ROWS + size
+            elif singly:
+                ids += [(number, slot_id) for slot_id in rows[backend]]
+                cost += singly
+        return ids if cost < len(self.slots) else None
 
     def absorb(self, stat: Stat, at: float, *, whole: bool) -> None:
-        """Take in server rows: all of them, or those of some backends."""
+        """Take in server rows: all of them, or some."""
         slots: dict[SlotKey, Slot] = {} if whole else self.slots
+        new = False
         for server in stat.servers:
             key = server.key
             slot = self.slots.get(key)
             if slot is None:
-                slot = Slot(server, at)
-                self._by_ip = None
+                slot, new = Slot(server, at), True
             elif slot.doubt or slot.former or server != slot.server:
                 self._advance(slot, server, at)
             slots[key] = slot
-        if len(slots) != len(self.slots):
+        if new or len(slots) != len(self.slots):
             self._by_ip = None
+            self._sizes = Counter((s.server.backend, s.server.backend_id) for s in slots.values())
         self.slots = slots
         self.queues.update((backend.name, backend.queued) for backend in stat.backends)
 
@@ -100,12 +122,7 @@ class Ledger:
 
         Before 3.2 that connection can still lead to the target, though HAProxy prints the new address.
         """
-        left = [
-            (self.slots.get(key), reused)
-            for ip in target.ips
-            for (key, address), reused in self._departures.get(ip, {}).items()
-            if address in target
-        ]
+        left = self._left_by(target)
         # With no sight of the target leaving or staying, it may have left any slot before the first poll.
         seen = left or any(slot.server.address in target for slot in self.of(target))
         return any(
@@ -113,8 +130,15 @@ class Ledger:
             and slot.server.address not in target
             and (slot.server.load or not slot.server.maint)
             for slot, reused in (left if seen else ((slot, 0) for slot in self.slots.values()))
-            if slot
         )
+
+    def _left_by(self, target: Target) -> list[tuple[Slot, int]]:
+        return [
+            (self.slots[key], reused)
+            for ip in target.ips
+            for (key, address), reused in self._departures.get(ip, {}).items()
+            if address in target and key in self.slots
+        ]
 
     def of(self, target: Target) -> Iterator[Slot]:
         """The slots that have the target's address, or may still hold sessions to it."""

@@ -34,6 +34,7 @@ class Server(NamedTuple):
     load: int  # sessions and queued requests
     arrivals: int  # sessions and connect retries, ever
     reused: int  # requests sent over a pooled connection, ever
+    slot_id: int = 0
 
     @property
     def key(self) -> SlotKey:

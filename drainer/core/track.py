@@ -84,7 +84,7 @@ class ServerTrack(Track):
     recount_at: float = math.inf  # the first poll to begin after this must be a census
     pid: int | None = None
     arrivals: dict[tuple[int, SlotKey], int] = field(default_factory=dict)
-    slots: set[tuple[int, SlotKey]] = field(default_factory=set)
+    backend: str = ""  # the first that the pod was seen in
 
     def observe(self, view: View, target: Target, start: float) -> None:
         if self.pid not in (None, view.current.pid):
@@ -126,6 +126,10 @@ class ServerTrack(Track):
         else:
             self._conclude(view, 0, "", 0.5)
 
+    @property
+    def needs_recount(self) -> bool:
+        return self.recount_at < math.inf
+
     def recounted(self) -> None:
         self.recount_at = math.inf
 
@@ -137,15 +141,12 @@ class ServerTrack(Track):
         if not self.pooled:
             self.next_poll = 0.0
 
-    def backends(self, pid: int) -> set[str]:
-        return {backend for worker, (backend, _) in self.slots if worker == pid}
-
     def _share(self, view: View, target: Target) -> tuple[bool, int, dict[tuple[int, SlotKey], int]]:
         routed, sessions, arrivals = False, 0, {}
         for worker in view.workers:
             for slot in worker.ledger.of(target):
                 server = slot.server
-                self.slots.add((worker.pid, server.key))
+                self.backend = self.backend or server.backend
                 sessions += slot.sessions(target)
                 if server.address not in target:
                     continue

@@ -6,6 +6,7 @@ from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from drainer.core.pace import Watch
 from drainer.core.servers import Address, Target
 from drainer.core.track import Track
 from drainer.core.writes import Claim
@@ -21,6 +22,7 @@ class Order:
     foreign: Callable[[Address], bool] = lambda _: False  # counted, but never written to
     own: bool = False  # the pod is itself a replica
     tracks: dict[str, Track] = field(default_factory=dict)  # by the replica's UID
+    watch: Watch = field(default_factory=Watch)
     departed: list[Track] = field(default_factory=list)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     context: Context = field(default_factory=copy_context)  # the drain's, so that logs name its trace

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable, Collection
 from contextvars import Context
@@ -9,6 +10,7 @@ from typing import NoReturn, TypeVar
 
 from drainer.core import writes
 from drainer.core.ledger import Ledger
+from drainer.core.pace import Pace
 from drainer.core.servers import Address, Server
 from drainer.core.track import FrontTrack, ServerTrack, Track, View
 from drainer.core.writes import Claim, Write
@@ -22,14 +24,12 @@ from drainer.telemetry import metrics
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
-# HAProxy spends about 23 ms on a megabyte of `show stat`, so this pace costs it about 2% of a core.
-_BYTES_A_SECOND = 900_000
-_SHORTEST_PAUSE = 0.02  # two readings must be apart to be two samples
-_LONGEST_PAUSE = 0.5
-_WORTH_SPLITTING = 0.15
 # Every reload takes the master socket away for a moment.
 _RELOAD_GAP = 3.0
 _CLAIM_RETRY = 1.0
+_WRITE_RETRY = 0.5
+# How often to look at what drainer has written, or wants to, when no drain asks.
+_UPKEEP = 1.0
 
 
 class Poller:
@@ -43,6 +43,7 @@ class Poller:
         idle: float,
         read_only: bool,
         claims_for: Callable[[Collection[Order]], set[Claim]],
+        on_unwatched: Callable[[Order], None],
         on_reading: Callable[["Poller", View], None],
     ) -> None:
         self.uid, self.replica, self.settings = uid, replica, settings
@@ -51,14 +52,14 @@ class Poller:
         self.stale: set[tuple[str, Address]] = set()  # what drift repair wants out of service
         self.needed: dict[Claim, float] = {}  # when each claim last had a use
         self.orders: dict[Order, Track] = {}
-        self._cluster, self._idle, self._read_only = cluster, idle, read_only
-        self._claims_for, self._on_reading = claims_for, on_reading
+        self._cluster, self._pace, self._read_only = cluster, Pace(idle), read_only
+        self._claims_for, self._on_unwatched, self._on_reading = claims_for, on_unwatched, on_reading
         self._wake = asyncio.Event()
-        self._census = False
-        self._confirming: set[Order] = set()
+        self._census = self._hurried = False
+        self._asked: set[Order] = set()
         # What drainer took out of service and the replica still has. A reload would put it back.
         self._withdrawn: set[tuple[str, Address]] = set()
-        self._whole_due = self._claim_due = 0.0
+        self._kept_up = self._claim_due = 0.0
 
     def follow(self, order: Order) -> None:
         track = FrontTrack(self.replica.name) if order.own else ServerTrack(self.replica.name)
@@ -67,55 +68,74 @@ class Poller:
         self.hurry()
 
     def hurry(self) -> None:
+        """Read for every drain, as soon as the pace allows."""
+        self._hurried = True
         self._wake.set()
 
-    def confirm(self, order: Order) -> None:
-        """The order lacks only one more reading of this replica."""
-        self._confirming.add(order)
-        self.hurry()
+    def ask(self, order: Order) -> None:
+        """The order's release may lack only a new reading of this replica."""
+        self._asked.add(order)
+        self._wake.set()
 
     async def run(self) -> NoReturn:
         failures, failing_since = 0, 0.0
         try:
             while True:
                 self._wake.clear()
-                self._confirming.clear()
                 began = time.time()
                 try:
-                    await self._poll(dict(self.orders))
-                    await self._pace(began)
+                    due = await self._step(began)
                 except HAProxyError as error:
                     failing_since = failing_since if failures else began
                     self._lose(str(error), failing_since)
                     failures = min(failures + 1, 5)
                     await asyncio.sleep(0.05 * 2**failures)
-                    if self.view:
+                    if self.view or self.orders:
                         self.hurry()
+                    else:
+                        await wait_until(self._wake, began + self._pace.idle)
                 else:
-                    failures = 0
-                await wait_until(self._wake, self._next_poll(began))
+                    if due is None:
+                        failures = 0
+                        self._pace.read(time.time(), len(self.orders))
+                        await asyncio.sleep(self._pace.asked_at - time.time())
+                    else:
+                        await wait_until(self._wake, due)
         finally:
             await self.replica.close()
 
-    async def _pace(self, began: float) -> None:
-        """Rest in proportion to the reading's cost. A long rest is split by a cheap confirmation."""
-        until = began + min(self.replica.received / _BYTES_A_SECOND, _LONGEST_PAUSE)
-        if self.orders and until - time.time() > _WORTH_SPLITTING:
-            await asyncio.sleep((until - time.time()) / 2)
-            if ready := {o: t for o, t in self.orders.items() if o in self._confirming and t.clear_since}:
-                await self._poll(ready, confirming=True)
-        await asyncio.sleep(max(until - time.time(), _SHORTEST_PAUSE) if self.orders else 0)
+    async def _step(self, now: float) -> float | None:
+        """Take the reading that is due. If none is, say when one will be."""
+        pace = self._pace
+        asked = {order: self.orders[order] for order in self._asked if order in self.orders}
+        wakeful = {order: track for order, track in self.orders.items() if not order.watch.spares(track)}
+        upkeep = self._kept_up + _UPKEEP if self._tended() else math.inf
+        wanted_at = 0 if self._hurried else min([upkeep, *(track.next_poll for track in wakeful.values())])
+        routine_at = max(wanted_at, pace.routine_at) if self.orders else wanted_at
+        sweep_at = pace.sweep_at(draining=bool(self.orders))
+        if now < min(routine_at, sweep_at) and not asked:
+            return min(routine_at, sweep_at)
+        self._asked.clear()
+        if now < min(routine_at, sweep_at):
+            await self._poll(asked, sweep=False, routine=False)
+            return None
+        sweep = now >= sweep_at or self._census or not self.orders
+        orders = dict(self.orders) if sweep or self._hurried else wakeful | asked
+        self._hurried, self._kept_up = False, now
+        whole = await self._poll(orders, sweep=sweep, routine=True)
+        if orders and now < sweep_at:
+            pace.read_routinely(now, self.replica.received, whole=whole)
+        return None
 
-    def _next_poll(self, last: float) -> float:
-        busy = (
-            self.stale or self._withdrawn or any(claim.replica == self.uid for claim in self._cluster.claims)
-        )
-        idle = last + (min(1.0, self._idle) if busy else self._idle)
-        return min([idle, *(track.next_poll for track in self.orders.values())])
+    def _tended(self) -> set[str]:
+        """The backends that drainer has written to, or wants to, whether or not a drain is under way."""
+        claimed = {claim.backend for claim in self._cluster.claims if claim.replica == self.uid}
+        return claimed | {backend for backend, _ in self.stale | self._withdrawn}
 
     def _lose(self, reason: str, since: float) -> None:
         """Drains stop believing the replica at once. The operator hears only if it lasts."""
         self._census = True
+        self._pace.routine_at = 0.0  # the back-off paces it
         for track in self.orders.values():
             track.lose(time.time(), reason)
         if self.view is None or time.time() - since >= _RELOAD_GAP:
@@ -123,44 +143,50 @@ class Poller:
                 log.warning("cannot read replica %s: %s", self.replica.name, reason)
             self.view, self.error = None, reason
 
-    async def _poll(self, orders: dict[Order, Track], *, confirming: bool = False) -> None:
-        """A drain that joins meanwhile is not in `orders`, and waits for its own census."""
+    async def _poll(self, orders: dict[Order, Track], *, sweep: bool, routine: bool) -> bool:
+        """True if everything had to be read. A drain that joins meanwhile waits for its own census."""
         servers = {o: t for o, t in orders.items() if isinstance(t, ServerTrack)}
         recounting = [track for track in servers.values() if track.recount_at <= time.time()]
         census = bool(recounting)
-        if not confirming:
+        if sweep:
             census, self._census = census or self._census, False
-        due = not confirming and time.time() >= self._whole_due
-        whole = census or due or not servers or len(servers) < len(orders)
-        claimed = {claim.backend for claim in self._cluster.claims if claim.replica == self.uid}
-        claimed |= {backend for backend, _ in self.stale | self._withdrawn}
+        whole = sweep or census or len(servers) < len(orders)
+        before, backends = self.view, self._tended() if routine else set()
+        if before and routine:
+            routed = (order.target for order, track in servers.items() if track.routed)
+            backends |= {s.backend for t in routed for s in writes.addressed(before.current.ledger, t)}
         view = await self.replica.read(
-            [order.target for order in servers],
-            lambda pid: claimed.union(*(track.backends(pid) for track in servers.values())),
-            whole=whole,
-            census=census,
+            [order.target for order in servers], backends, whole=whole, census=census
         )
-        if self.view is None:
+        if before is None:
             log.info("reading replica %s, HAProxy %s", self.replica.name, self.replica.version)
+        elif view.current.pid != before.current.pid and len(orders) < len(self.orders):
+            self.hurry()  # the reload may have put other drains' pods back
         self.view, self.error = view, ""
         for recounted in recounting:
             recounted.recounted()
         for order, track in orders.items():
-            if isinstance(track, ServerTrack):
-                track.observe(view, order.target, order.start)
-            elif isinstance(track, FrontTrack):
-                track.observe(view, self.settings.internal_proxies, order.close_at)
-            if track.clear_since and all(other.clear_since for other in order.tracks.values()):
-                order.changed.set()
-        if not (self._read_only or confirming):
+            self._observe(view, order, track)
+        if routine and not self._read_only:
             await self._write(view, orders)
         if asking := {order: track for order, track in servers.items() if track.needs_sockets}:
             peers = await self.replica.peers()
             for order, track in asking.items():
                 track.observe_sockets(peers, order.target)
-        if whole:
-            self._whole_due = view.at + 1
+        if sweep:
+            self._pace.read_everything(view.at, self.replica.received)
             self._on_reading(self, view)
+        return whole
+
+    def _observe(self, view: View, order: Order, track: Track) -> None:
+        if isinstance(track, ServerTrack):
+            track.observe(view, order.target, order.start)
+            if order.watch.update(track):
+                self._on_unwatched(order)
+        elif isinstance(track, FrontTrack):
+            track.observe(view, self.settings.internal_proxies, order.close_at)
+        if track.clear_since and all(other.clear_since for other in order.tracks.values()):
+            order.changed.set()
 
     async def _write(self, view: View, orders: dict[Order, Track]) -> None:
         ledger = view.current.ledger
@@ -239,6 +265,6 @@ class Poller:
             await write(view.current.pid, what)
         except HAProxyError as error:
             log.warning("cannot write to replica %s: %s", self.replica.name, error)
-            await asyncio.sleep(_LONGEST_PAUSE)
+            await asyncio.sleep(_WRITE_RETRY)
             return False
         return True

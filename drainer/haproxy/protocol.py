@@ -27,9 +27,9 @@ class Process(NamedTuple):
 # `show stat` only ever gains columns at the end, so these positions hold from 1.7 on.
 _COLUMNS = {
     2: "qcur", 4: "scur", 7: "stot", 15: "wretr", 17: "status", 18: "weight", 20: "bck",
-    27: "iid", 32: "type", 48: "req_tot", 73: "addr", 76: "algo", 85: "reuse",
+    27: "iid", 28: "sid", 32: "type", 48: "req_tot", 73: "addr", 76: "algo", 85: "reuse",
 }  # fmt: skip
-_SERVER_FIELDS = itemgetter(0, 1, 27, 73, 17, 18, 20, 4, 2, 7, 15, 85)
+_SERVER_FIELDS = itemgetter(0, 1, 27, 73, 17, 18, 20, 4, 2, 7, 15, 85, 28)
 _NAME = re.compile(r"[A-Za-z0-9_.:-]+")
 _FAILED_RELOAD = re.compile(rb"\[failed: [1-9]")
 _LISTED = re.compile(rb"^(0x[0-9a-f]+): .*? be=(\S+) srv=(\S+)", re.MULTILINE)
@@ -101,7 +101,7 @@ def parse_info(reply: bytes) -> Process:
 
 @lru_cache(maxsize=8192)  # most rows are free slots, the same in every reading of every replica
 def _server(fields: tuple[str, ...]) -> Server:
-    backend, slot, iid, address, status, weight, backup, scur, qcur, stot, wretr, reuse = fields
+    backend, slot, iid, address, status, weight, backup, scur, qcur, stot, wretr, reuse, sid = fields
     return Server(
         backend,
         slot,
@@ -113,6 +113,7 @@ def _server(fields: tuple[str, ...]) -> Server:
         int(scur) + int(qcur),
         int(stot) + int(wretr or 0),
         int(reuse or 0),
+        int(sid),
     )
 
 

@@ -3,12 +3,12 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 
 from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_incrementing
 
-from drainer.core.ledger import Ledger
+from drainer.core.ledger import EVERY_SLOT, Ledger
 from drainer.core.servers import Address, Session, SlotKey, Stat, Target
 from drainer.core.track import View, Worker
 from drainer.core.writes import Write
@@ -20,8 +20,6 @@ _LONGEST_POLL = 20.0
 # Each look-up by handle or by server walks all sessions. Past these, one whole dump is cheaper.
 _MOST_HANDLES = 1000
 _MOST_FILTERS = 200
-# Each further `show stat`, with its header, costs HAProxy as much as this many rows.
-_HEADER_ROWS = 30
 
 
 class Replica:
@@ -38,9 +36,9 @@ class Replica:
         self._born = (0, 0.0)  # through a stats socket: the worker's pid, and its latest possible start
 
     async def read(
-        self, targets: Sequence[Target], backends: Callable[[int], set[str]], *, whole: bool, census: bool
+        self, targets: Sequence[Target], backends: Collection[str], *, whole: bool, census: bool
     ) -> View:
-        """Enough to count these targets' sessions. `backends` names more to read in each worker."""
+        """Enough to count these targets' sessions. The current worker's `backends` are read in full."""
         # A reload, or an old worker's exit, ends the connection. That is routine, so try again.
         retrying = AsyncRetrying(
             retry=retry_if_exception(lambda e: isinstance(e, HAProxyError) and not isinstance(e, Silent)),
@@ -121,9 +119,7 @@ class Replica:
             if reply != b"\n":
                 raise HAProxyError(f"`{command}` was refused: {reply.decode(errors='replace').strip()[:80]}")
 
-    async def _read(
-        self, targets: Sequence[Target], backends: Callable[[int], set[str]], whole: bool
-    ) -> View:
+    async def _read(self, targets: Sequence[Target], backends: Collection[str], whole: bool) -> View:
         whole |= self.master and self._connection is None  # after a restart, a pid may be another's
         async with self._connected() as connection:
             at, before = time.time(), connection.received
@@ -136,7 +132,8 @@ class Replica:
             workers = []
             for process in processes:
                 ledger = self._ledgers[process.pid]
-                stat = await self._stat(connection, process.pid, targets, backends(process.pid), whole)
+                ids = None if whole else ledger.to_read(targets, backends if process.current else ())
+                stat = await self._stat(connection, process, ids)
                 if targets:
                     await self._attribute(connection, process, targets)
                 workers.append(Worker(process.pid, process.current, ledger, stat))
@@ -157,29 +154,29 @@ class Replica:
         return self._born[1]
 
     async def _stat(
-        self, connection: Connection, pid: int, targets: Sequence[Target], backends: set[str], whole: bool
+        self, connection: Connection, process: Process, ids: list[tuple[int, int]] | None
     ) -> Stat:
-        ledger = self._ledgers[pid]
-        backends = backends | {slot.server.backend for target in targets for slot in ledger.of(target)}
-        ids = (
-            []
-            if whole
-            else [s.server.backend_id for s in ledger.slots.values() if s.server.backend in backends]
-        )
-        whole = whole or not ledger.slots or len(ids) + _HEADER_ROWS * len(backends) >= len(ledger.slots)
-        commands = ["show stat -1 7 -1"] if whole else [f"show stat {i} 6 -1" for i in set(ids)]
+        """These backends and slots, or everything."""
+        ledger, parked = self._ledgers[process.pid], self._parked[process.pid]
+        # Type 4 is servers, and 2 is backends. An old worker's backend row tells of its queue. The current
+        # worker's comes only with all of its servers, which is what a write relies on.
+        commands = [
+            f"show stat {backend} {4 if process.current and slot != EVERY_SLOT else 6} {slot}"
+            for backend, slot in ids or ()
+        ]
         stat = Stat([], [], [])
-        parked = self._parked[pid]
         if len(parked) > 2 * len(ledger.slots):  # each use of a slot leaves an outdated entry
             parked.clear()
-        for reply in await self._ask(connection, pid, commands):
+        for reply in await self._ask(
+            connection, process.pid, ["show stat -1 7 -1"] if ids is None else commands
+        ):
             part = protocol.parse_stat(reply, parked)
-            if not whole and not part.backends:
-                raise HAProxyError("a backend vanished without a reload")
+            if ids is not None and not part.servers:  # someone has used `del server`
+                return await self._stat(connection, process, None)
             stat.servers.extend(part.servers)
             stat.backends.extend(part.backends)
             stat.frontends.extend(part.frontends)
-        ledger.absorb(stat, time.time(), whole=whole)
+        ledger.absorb(stat, time.time(), whole=ids is None)
         return stat
 
     async def _attribute(self, connection: Connection, process: Process, targets: Sequence[Target]) -> None:

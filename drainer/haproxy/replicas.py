@@ -37,6 +37,7 @@ class Replicas:
             idle=self._idle,
             read_only=self._read_only,
             claims_for=self._claims_for,
+            on_unwatched=self._ask_the_rest,
             on_reading=lambda poller, view: self.on_reading(poller, view),
         )
         self._running[uid] = self._tasks.create_task(poller.run())
@@ -48,6 +49,8 @@ class Replicas:
         for order, track in self.pollers.pop(uid).orders.items():
             track.note(time.time(), "the replica stopped")
             order.departed.append(order.tracks.pop(uid))
+            if order.watch.drop(track):
+                self._ask_the_rest(order)
             order.changed.set()
 
     def set_gaps(self, gaps: list[str]) -> None:
@@ -80,7 +83,7 @@ class Replicas:
                     return answer
                 for poller in self.pollers.values():
                     if poller.replica.name in answer.confirm:
-                        poller.confirm(order)
+                        poller.ask(order)
                 await wait_until(order.changed, answer.until)
 
     def spent_claims(self) -> set[Claim]:
@@ -107,6 +110,11 @@ class Replicas:
             if uid not in order.tracks and (uid == order.uid or not order.own):
                 poller.follow(order)
         order.changed.set()
+
+    def _ask_the_rest(self, order: Order) -> None:
+        for poller in self.pollers.values():
+            if (track := poller.orders.get(order)) and track.sessions:
+                poller.ask(order)
 
     def _claims_for(self, orders: Collection[Order]) -> set[Claim]:
         """These pods' live slots on every replica, so that one API write serves the whole drain."""

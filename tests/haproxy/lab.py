@@ -17,6 +17,7 @@ import pytest
 
 from drainer.core.drain import Outcome, Release, Terms, decide
 from drainer.core.ledger import SETTLE
+from drainer.core.pace import Watch
 from drainer.core.pod import Arming, Pod
 from drainer.core.servers import Address, Target
 from drainer.core.track import Track
@@ -174,18 +175,18 @@ class Lab:
         del self._links[proxy.name]
         self.replicas.remove(proxy.name)
 
-    async def lead(self, *, read_only: bool = False) -> None:
+    async def lead(self, *, read_only: bool = False, idle: float = 5.0) -> None:
         """Start a leader that knows only what the cluster holds."""
         await self.depose()
         started = asyncio.Event()
 
         async def run() -> None:
             async with asyncio.TaskGroup() as self._tasks:
-                self.replicas = Replicas(self._tasks, self.cluster, idle=5.0, read_only=read_only)
+                self.replicas = Replicas(self._tasks, self.cluster, idle=idle, read_only=read_only)
                 for name in self._links:
                     self._add(name)
                 for drain in self._drains:
-                    drain.order = replace(drain.order, tracks={}, changed=asyncio.Event())
+                    drain.order = replace(drain.order, tracks={}, watch=Watch(), changed=asyncio.Event())
                     self._follow(drain)
                 started.set()
                 await asyncio.Future()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from drainer.core.ledger import SETTLE, Ledger
+from drainer.core.ledger import EVERY_SLOT, SETTLE, Ledger
 from drainer.core.servers import Address, Server, Session, Stat, Target
 
 OLD, NEW, BLANK = Address("10.0.0.1", 80), Address("10.0.0.2", 80), Address("127.0.0.1", 1)
@@ -124,3 +124,35 @@ def test_departures_are_bounded_and_a_forgotten_one_is_suspect(monkeypatch: pyte
         see(ledger, number * 10, Address(f"10.1.0.{number}", 80), reused=1)
         see(ledger, number * 10 + 5, ledger.slots[KEY].server.address, reused=1)
     assert ledger.pool_may_reach(target(OLD))
+
+
+def large(*backends: list[Address], ledger: Ledger | None = None) -> Ledger:
+    """Ten backends of 100 slots, which begin with these addresses. Ids count from 1."""
+    servers = []
+    for number, used in enumerate([*backends, *[[]] * (10 - len(backends))], 1):
+        for slot, address in enumerate([*used, *[BLANK] * (100 - len(used))], 1):
+            servers.append(Server(f"b{number}", f"s{slot}", number, address, "UP", 1, False, 0, 0, 0, slot))
+    ledger = ledger or Ledger()
+    ledger.absorb(Stat(servers, [], []), 0, whole=True)
+    return ledger
+
+
+def test_a_pod_is_read_by_its_rows_in_each_backend() -> None:
+    assert large([NEW, OLD], [OLD]).to_read([target(OLD)], ()) == [(1, 2), (2, 1)]
+
+
+def test_a_slot_that_the_pod_has_left_is_still_read() -> None:
+    assert large([NEW], ledger=large([OLD])).to_read([target(OLD)], ()) == [(1, 1)]
+
+
+def test_a_backend_is_read_whole_on_request_or_when_that_is_cheaper() -> None:
+    crowd = [Address(f"10.1.0.{number}", 80) for number in range(10)]
+    ledger = large([OLD], crowd)
+    assert ledger.to_read([target(OLD)], {"b1"}) == [(1, EVERY_SLOT)]
+    assert ledger.to_read(map(target, crowd), ()) == [(2, EVERY_SLOT)]
+
+
+def test_everything_is_read_when_that_is_as_cheap_or_nothing_is_known() -> None:
+    assert large().to_read([], {f"b{number}" for number in range(1, 11)}) is None
+    assert known(OLD).to_read([target(OLD)], ()) is None
+    assert Ledger().to_read([target(OLD)], ()) is None

@@ -249,7 +249,7 @@ class Controller:
         self.haproxy.write(self.live.values())
         with contextlib.suppress(ConnectionResetError):
             self.haproxy.ask("reload")
-        # The master also hangs up on a command that it never ran. Then this raises, and the reload is repeated.
+        # The master also hangs up on a command that it never ran. Then this raises, and is tried again.
         self.worker = self.haproxy.worker(other_than=self.worker)
         self.must_reload = False
 

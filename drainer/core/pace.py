@@ -1,0 +1,80 @@
+"""When to read a replica, and how much of it. A release still needs new readings of all replicas.
+
+A drain needs every replica clear. So while one replica holds it, only that one is *watched*, and the rest
+are left to the *sweep*, a slow reading of everything. When the watched one lets go, the others are asked.
+"""
+
+import hashlib
+from dataclasses import dataclass
+
+from drainer.core.track import ServerTrack, Track
+
+# HAProxy spends about 23 ms on a megabyte of `show stat`, and an exec stream's relays several times that.
+# Sweeps may draw this many bytes a second from a replica, and routine readings as many again.
+_BYTES_A_SECOND = 150_000
+# A drain needs a whole reading twice as it begins, which should not hold up the cheap ones that follow.
+_WHOLE_BYTES_A_SECOND = 900_000
+_SHORTEST_SWEEP = 0.25
+_LONGEST_ROUTINE = 0.5
+# Two readings must be apart to be two samples. With many drains, a longer pause lets them share readings.
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_A_DRAIN = 0.02, 0.1, 0.0005
+
+
+def _holds(track: Track) -> bool:
+    return bool(track.routed or track.sessions)
+
+
+@dataclass(slots=True)
+class Watch:
+    """Which replica one drain watches."""
+
+    track: Track | None = None
+    _rank: bytes = b""
+
+    def update(self, track: ServerTrack) -> bool:
+        """Take in a fresh reading. True if it ends the watch, so that the other replicas must be asked."""
+        if not _holds(track):
+            return self.drop(track)
+        # The drains of one backend agree on a replica and share its reading. Backends spread evenly.
+        rank = hashlib.sha256(f"{track.backend}/{track.replica}".encode()).digest()
+        if self.track is None or rank < self._rank:
+            self.track, self._rank = track, rank
+        return False
+
+    def drop(self, track: Track) -> bool:
+        """True if that was the watched one."""
+        watched = track is self.track
+        if watched:
+            self.track = None
+        return watched
+
+    def spares(self, track: Track) -> bool:
+        """The track can wait for the sweep. One that may need a write, or is settling, cannot."""
+        if self.track is None or track is self.track or not isinstance(track, ServerTrack):
+            return False
+        return not (track.routed or track.needs_recount) and bool(track.sessions or track.clear_since)
+
+
+@dataclass(slots=True)
+class Pace:
+    """The earliest moment for each kind of reading of one replica."""
+
+    idle: float  # between sweeps, with nothing draining
+    asked_at: float = 0.0  # a reading that a release waits for
+    routine_at: float = 0.0
+    swept: float = 0.0  # when the last sweep began
+    _sweep_cost: float = 0.0
+
+    def sweep_at(self, *, draining: bool) -> float:
+        pause = max(self._sweep_cost, _SHORTEST_SWEEP) if draining else self.idle
+        return self.swept + min(pause, self.idle)
+
+    def read(self, done: float, drains: int) -> None:
+        self.asked_at = done + min(max(drains * _PAUSE_A_DRAIN, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+
+    def read_routinely(self, began: float, received: int, *, whole: bool) -> None:
+        rate = _WHOLE_BYTES_A_SECOND if whole else _BYTES_A_SECOND
+        self.routine_at = began + min(received / rate, _LONGEST_ROUTINE)
+
+    def read_everything(self, began: float, received: int) -> None:
+        self.swept, self._sweep_cost = began, received / _BYTES_A_SECOND

@@ -1,0 +1,78 @@
+"""Which replica a drain watches, and how often a replica is read."""
+
+from collections import Counter
+from itertools import permutations
+
+import pytest
+
+from drainer.core.pace import Pace, Watch
+from drainer.core.track import FrontTrack, ServerTrack
+
+
+def busy(replica: str, backend: str = "app") -> ServerTrack:
+    return ServerTrack(replica, sessions=1, backend=backend)
+
+
+def watching(*tracks: ServerTrack) -> Watch:
+    watch = Watch()
+    assert not any(watch.update(track) for track in tracks)
+    return watch
+
+
+def test_drains_of_one_backend_agree_on_a_replica_whichever_is_read_first() -> None:
+    tracks = [busy(f"r{number}") for number in range(4)]
+    assert len({watching(*order).track.replica for order in permutations(tracks)}) == 1
+
+
+def test_backends_spread_over_the_replicas() -> None:
+    chosen = Counter(watching(*(busy(f"r{r}", f"b{b}") for r in range(4))).track.replica for b in range(200))
+    assert len(chosen) == 4 and min(chosen.values()) > 25
+
+
+def test_only_the_watched_replica_ends_the_watch_and_then_none_is_spared() -> None:
+    tracks = [busy(f"r{number}") for number in range(3)]
+    watch = watching(*tracks)
+    watched = watch.track
+    idle, still_busy = (track for track in tracks if track is not watched)
+    assert [watch.spares(track) for track in (watched, idle, still_busy)] == [False, True, True]
+    idle.sessions = watched.sessions = 0
+    assert not watch.update(idle)
+    assert watch.update(watched)
+    assert not watch.spares(still_busy)
+    watch.update(still_busy)
+    assert watch.track is still_busy
+
+
+@pytest.mark.parametrize(
+    ("track", "spared"),
+    [
+        (ServerTrack("busy", sessions=2), True),
+        (ServerTrack("clear", sessions=0, clear_since=1.0), True),
+        (ServerTrack("unknown"), False),
+        (ServerTrack("settling", sessions=0), False),
+        (ServerTrack("may need a write", sessions=2, routed=True), False),
+        (ServerTrack("due a recount", sessions=2, recount_at=1.0), False),
+        (FrontTrack("its own pod", sessions=2), False),
+    ],
+    ids=lambda value: getattr(value, "replica", ""),
+)
+def test_a_replica_is_spared_only_if_there_is_nothing_to_do_there(track: ServerTrack, spared: bool) -> None:
+    assert watching(busy("watched")).spares(track) is spared
+
+
+def test_a_larger_replica_is_swept_less_often_but_never_less_than_an_idle_one() -> None:
+    pace, pauses = Pace(idle=5.0), []
+    for size in (0, 1_000, 300_000, 10**9):
+        pace.read_everything(100.0, size)
+        pauses.append(pace.sweep_at(draining=True) - 100)
+        assert pace.sweep_at(draining=False) == 105
+    assert 0 < pauses[0] == pauses[1] < pauses[2] < pauses[3] == 5
+
+
+def test_no_size_and_no_number_of_drains_delays_a_reading_by_much() -> None:
+    pace = Pace(idle=5.0)
+    pace.read_routinely(100.0, 10**9, whole=False)
+    pace.read(100.0, 10**6)
+    assert pace.routine_at <= 100.5 and pace.asked_at <= 100.1
+    pace.read(100.0, 0)
+    assert pace.asked_at > 100
