@@ -118,11 +118,16 @@ def run(cluster: Cluster, quick: bool) -> Data:
             ),
             "unarmed": sum(len(timeline.unarmed) for timeline in timelines),
             "stop_delays": sorted(delay for app in apps for delay in app.collector.stop_delays().values()),
+            "gate_delays": sorted(
+                app.collector.sigterm(pod) - timeline.released[pod]
+                for app, timeline in zip(apps, timelines, strict=True)
+                for pod in app.collector.stop_delays().keys() & timeline.released.keys()
+            ),
         }
 
 
 def details(data: Data) -> str:
-    delays, took = data["stop_delays"], data["rollout_seconds"]
+    delays, gate, took = data["stop_delays"], data["gate_delays"], data["rollout_seconds"]
     failures = ", ".join(f"{number} ({cause})" for cause, number in data["failures"].items())
     rows = [
         ("Rollouts", data["rollouts"]),
@@ -135,6 +140,10 @@ def details(data: Data) -> str:
         ("Drains that timed out", data["timed_out"]),
         ("Rollout time, to old pods gone", f"median {median(took):.1f} s, worst {max(took):.1f} s"),
         ("Last response to SIGTERM", f"median {median(delays):.2f} s, worst {max(delays):.2f} s"),
+        (
+            "Of that, the finalizer's removal to SIGTERM",
+            f"median {median(gate):.2f} s, worst {max(gate):.2f} s",
+        ),
     ]
     return table(["Measure", "Result"], rows)
 
