@@ -43,6 +43,8 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
 
 
 def diagnosis(item: pytest.Item) -> Iterator[tuple[str, str]]:
+    if config.CRASH_LOG.exists():
+        yield f"crashes in the cluster itself; see {config.LOGS}", config.CRASH_LOG.read_text()
     cluster = Cluster()
     namespaces = item.stash.get(NAMESPACES, [])
     for namespace in namespaces:

@@ -19,6 +19,7 @@ CA_FILE = STATE / "certs" / "apiserver.crt"
 AUDIT_LOG = STATE / "audit.log"
 # Outlives the cluster, so that a failed run can be looked into.
 LOGS = CACHE / "logs"
+CRASH_LOG = LOGS / "crashes.log"
 
 NODE_NAME = "node1"
 NODE_IP = "10.88.0.1"

@@ -123,7 +123,8 @@ def write_configuration(families: int) -> None:
         "localStorageCapacityIsolation": False,
         "imageGCHighThresholdPercent": 100,
         "evictionHard": {"memory.available": "1Mi"},
-        "featureGates": {"KubeletInUserNamespace": True},
+        # Without cgroupsPerQOS a resize crashes the kubelet, and a race of its own can start one for any pod.
+        "featureGates": {"KubeletInUserNamespace": True, "InPlacePodVerticalScaling": False},
         "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
         "authorization": {"mode": "AlwaysAllow"},
     }
@@ -191,7 +192,9 @@ class Supervisor:
         while True:
             time.sleep(0.2)
             while pid := os.waitpid(-1, os.WNOHANG)[0]:
-                self.running.pop(pid, None)
+                if (name := self.running.pop(pid, None)) and not hold_file(name).exists():
+                    with config.CRASH_LOG.open("a") as log:
+                        log.write(f"{time.strftime('%T')} {name} died, and was restarted\n")
             stopped = self.arguments.keys() - self.running.values()
             self.start(*(name for name in stopped if not hold_file(name).exists()))
 
