@@ -59,14 +59,12 @@ def test_a_server_returns_to_service_when_something_else_refuses_the_deletion(ap
             lambda: refused() and all(states(replica, app, pod) == {"maint"} for replica in replicas),
             "a refused deletion that leaves the server withdrawn",
         )
+        cluster.wait("pod", name_of(pod), ns, lambda now: MARK not in now["metadata"]["labels"])
         wait_for(lambda: all(states(replica, app, pod) == {"ready"} for replica in replicas), "the undo", 20)
     assert not load.result.failures
     after = cluster.get("pod", name_of(pod), ns)["metadata"]
-    assert (after["labels"], after.get("finalizers"), after.get("annotations")) == (
-        pod["metadata"]["labels"],
-        None,
-        None,
-    )
+    assert after["labels"] == pod["metadata"]["labels"]
+    assert not after.keys() & {"finalizers", "annotations"}
 
 
 def test_a_dry_run_and_a_forced_delete_pass_untouched(app, cluster, ns):
