@@ -1,7 +1,10 @@
 """Keeps tests that count failed requests from blaming drainer for a busy machine, or for a reload."""
 
+import contextlib
+
 from tests.rig.app import App
 from tests.rig.load import Load
+from tests.rig.shell import wait_for
 
 # A pod that starves fails its probes, and leaves its backend with no server.
 STEADY = {"resources": {"requests": {"cpu": "50m"}}, "readinessProbe": {"failureThreshold": 10}}
@@ -14,5 +17,10 @@ def lost(app: App, *loads: Load) -> list:
     left out. A pod that dies looks the same to a kept-alive client, but has the request on record.
     """
     failures = [f for load in loads for f in load.result.failures if f.error != "connection closed"]
-    requests, responses = app.collector.reports("request"), app.collector.reports("response")
-    return failures + requests[len(responses) :]
+
+    def unanswered() -> list:
+        return app.collector.reports("request")[len(app.collector.reports("response")) :]
+
+    with contextlib.suppress(TimeoutError):  # a client can have its response before the app's report is in
+        wait_for(lambda: not unanswered(), timeout=5)
+    return failures + unanswered()
