@@ -13,7 +13,7 @@ from tests.rig.shell import wait_for
 
 def test_an_unprotected_rollout_fails_requests(app, fleets):
     app.deploy(2)
-    assert not app.load(fleets, duration=1, keep_alive=True).wait().failures
+    assert not app.load(fleets, duration=1).wait().failures
     with app.load(fleets, long_share=0.2, long_seconds=2) as load:
         old = app.restart()
     assert load.result.failures
