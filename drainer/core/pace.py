@@ -20,6 +20,11 @@ _LONGEST_ROUTINE = 0.5
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_A_DRAIN = 0.02, 0.1, 0.0005
 
 
+def rest(drains: int) -> float:
+    """Seconds after any reading, before even one that a release waits for."""
+    return min(max(drains * _PAUSE_A_DRAIN, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+
+
 def _holds(track: Track) -> bool:
     return bool(track.routed or track.sessions)
 
@@ -60,7 +65,6 @@ class Pace:
     """The earliest moment for each kind of reading of one replica."""
 
     idle: float  # between sweeps, with nothing draining
-    asked_at: float = 0.0  # a reading that a release waits for
     routine_at: float = 0.0
     swept: float = 0.0  # when the last sweep began
     _sweep_cost: float = 0.0
@@ -68,9 +72,6 @@ class Pace:
     def sweep_at(self, *, draining: bool) -> float:
         pause = max(self._sweep_cost, _SHORTEST_SWEEP) if draining else self.idle
         return self.swept + min(pause, self.idle)
-
-    def read(self, done: float, drains: int) -> None:
-        self.asked_at = done + min(max(drains * _PAUSE_A_DRAIN, _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
     def read_routinely(self, began: float, received: int, *, whole: bool) -> None:
         rate = _WHOLE_BYTES_A_SECOND if whole else _BYTES_A_SECOND

@@ -10,7 +10,7 @@ from typing import NoReturn, TypeVar
 
 from drainer.core import writes
 from drainer.core.ledger import Ledger
-from drainer.core.pace import Pace
+from drainer.core.pace import Pace, rest
 from drainer.core.servers import Address, Server
 from drainer.core.track import FrontTrack, ServerTrack, Track, View
 from drainer.core.writes import Claim, Write
@@ -97,8 +97,7 @@ class Poller:
                 else:
                     if due is None:
                         failures = 0
-                        self._pace.read(time.time(), len(self.orders))
-                        await asyncio.sleep(self._pace.asked_at - time.time())
+                        await asyncio.sleep(rest(len(self.orders)))
                     else:
                         await wait_until(self._wake, due)
         finally:
@@ -113,10 +112,11 @@ class Poller:
         wanted_at = 0 if self._hurried else min([upkeep, *(track.next_poll for track in wakeful.values())])
         routine_at = max(wanted_at, pace.routine_at) if self.orders else wanted_at
         sweep_at = pace.sweep_at(draining=bool(self.orders))
-        if now < min(routine_at, sweep_at) and not asked:
-            return min(routine_at, sweep_at)
+        due = min(routine_at, sweep_at)
+        if now < due and not asked:
+            return due
         self._asked.clear()
-        if now < min(routine_at, sweep_at):
+        if now < due:
             await self._poll(asked, sweep=False, routine=False)
             return None
         sweep = now >= sweep_at or self._census or not self.orders

@@ -158,18 +158,19 @@ class Replica:
     ) -> Stat:
         """These backends and slots, or everything."""
         ledger, parked = self._ledgers[process.pid], self._parked[process.pid]
-        # Type 4 is servers, and 2 is backends. An old worker's backend row tells of its queue. The current
-        # worker's comes only with all of its servers, which is what a write relies on.
-        commands = [
-            f"show stat {backend} {4 if process.current and slot != EVERY_SLOT else 6} {slot}"
-            for backend, slot in ids or ()
-        ]
+        if ids is None:
+            commands = ["show stat -1 7 -1"]
+        else:
+            # Type 4 is servers, and 2 is backends. An old worker's backend row tells of its queue. The
+            # current worker's comes only with all of its servers, which is what a write relies on.
+            commands = [
+                f"show stat {backend} {4 if process.current and slot != EVERY_SLOT else 6} {slot}"
+                for backend, slot in ids
+            ]
         stat = Stat([], [], [])
         if len(parked) > 2 * len(ledger.slots):  # each use of a slot leaves an outdated entry
             parked.clear()
-        for reply in await self._ask(
-            connection, process.pid, ["show stat -1 7 -1"] if ids is None else commands
-        ):
+        for reply in await self._ask(connection, process.pid, commands):
             part = protocol.parse_stat(reply, parked)
             if ids is not None and not part.servers:  # someone has used `del server`
                 return await self._stat(connection, process, None)

@@ -5,7 +5,7 @@ from itertools import permutations
 
 import pytest
 
-from drainer.core.pace import Pace, Watch
+from drainer.core.pace import Pace, Watch, rest
 from drainer.core.track import FrontTrack, ServerTrack
 
 
@@ -72,7 +72,5 @@ def test_a_larger_replica_is_swept_less_often_but_never_less_than_an_idle_one() 
 def test_no_size_and_no_number_of_drains_delays_a_reading_by_much() -> None:
     pace = Pace(idle=5.0)
     pace.read_routinely(100.0, 10**9, whole=False)
-    pace.read(100.0, 10**6)
-    assert pace.routine_at <= 100.5 and pace.asked_at <= 100.1
-    pace.read(100.0, 0)
-    assert pace.asked_at > 100
+    assert pace.routine_at <= 100.5 and rest(10**6) <= 0.1
+    assert rest(0) > 0
