@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import random
 import re
+import select
 import socket
 import threading
 import time
@@ -99,13 +100,19 @@ async def post(
 
 
 def _reusable(idle: list[Connection] | None) -> Connection | None:
-    # Like any real client, skip connections that the server is already known to have closed.
+    # As curl and urllib3 do, ask the kernel: a busy event loop may not have heard of the server's close.
     while idle:
         reader, writer = idle.pop()
-        if not reader.at_eof() and not writer.is_closing():
+        if not writer.is_closing() and not _readable(writer):
             return reader, writer
         writer.close()
     return None
+
+
+def _readable(writer: asyncio.StreamWriter) -> bool:
+    poll = select.poll()
+    poll.register(writer.get_extra_info("socket"), select.POLLIN)
+    return bool(poll.poll(0))
 
 
 class WebSocket:
