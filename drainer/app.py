@@ -16,6 +16,7 @@ from drainer.controllers.leader import Leader
 from drainer.core.drain import is_draining, start_of
 from drainer.core.gate_file import ARCHITECTURES
 from drainer.core.objects import Service
+from drainer.garbage import pace_collections
 from drainer.kube import pods
 from drainer.kube.api import Api, ApiError, path
 from drainer.kube.install import Install
@@ -26,6 +27,7 @@ from drainer.kube.peers import Peers
 from drainer.kube.policies import Policies
 from drainer.kube.programs import Programs
 from drainer.settings import Settings
+from drainer.steps import stepwise
 from drainer.tasks import Clock, race
 from drainer.telemetry import metrics, server
 from drainer.telemetry.traces import Traces
@@ -81,9 +83,9 @@ class App:
     async def _serve(self) -> None:
         settings, leader = self._settings, self._leader
         reports = {
-            "/status": lambda: leader.reports.status() if leader.reports else None,
-            "/drift": lambda: leader.reports.drift() if leader.reports else None,
-            "/routes": lambda: leader.reports.routes() if leader.reports else None,
+            "/status": lambda: stepwise(leader.reports.status_in_steps()) if leader.reports else None,
+            "/drift": lambda: stepwise(leader.reports.check.report_in_steps()) if leader.reports else None,
+            "/routes": lambda: stepwise(leader.reports.routes_in_steps()) if leader.reports else None,
         }
         async with AsyncExitStack() as stack:
             monitoring = server.application(
@@ -104,6 +106,7 @@ class App:
             await race(
                 elector.run(self._lead),
                 peers.run(),
+                pace_collections(lambda: leader.reports.drains.unreleased if leader.reports else 0),
                 self._contact.run(peers, self._on_contact),
                 self._stop.wait(),
             )

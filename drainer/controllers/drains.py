@@ -66,6 +66,7 @@ class Drains:
     ) -> None:
         self.active: dict[str, Drain] = {}
         self.refused: dict[str, Drain] = {}  # over, but for a finalizer that cannot be removed
+        self.unreleased = 0  # the active ones, and those whose release is being written
         self._api, self._settings, self._world = api, settings, world
         self._replicas, self._policies, self._outcomes = replicas, policies, outcomes
         self._pods, self._clock = world.pods, replicas.clock
@@ -126,18 +127,26 @@ class Drains:
 
     async def _drain(self, pod: Pod) -> None:
         active = await self._prepare(pod)
-        release, trial = self._verdict(active), self._releases.foresee(pod)
-        if isinstance(release, Wait):
-            release = await self._wait(active)
-        elif not trial.done():
-            await asyncio.wait([trial], timeout=_RECORD_FIRST)
-        await self._end(active, release, doubtful=trial.done() and trial.result())
+        self.unreleased += 1
+        try:
+            release = await self._hold(active)
+        finally:
+            self.unreleased -= 1
         await self._while(pod, lambda now: now.has_finalizer and drain.is_same_drain(pod, now), 5)
         if pod.arming and release.outcome is Outcome.DRAINED:
             expected = pod.arming.grace + _STOP_MARGIN
             spare = active.terms.deadline - self._clock.now() > _STOP_MARGIN
             if spare and await self._while(pod, lambda now: bool(now.running), expected):
                 await self._outcomes.outlived(pod, expected)
+
+    async def _hold(self, active: Drain) -> Release:
+        release, trial = self._verdict(active), self._releases.foresee(active.pod)
+        if isinstance(release, Wait):
+            release = await self._wait(active)
+        elif not trial.done():
+            await asyncio.wait([trial], timeout=_RECORD_FIRST)
+        await self._end(active, release, doubtful=trial.done() and trial.result())
+        return release
 
     async def _end(self, active: Drain, release: Release, *, doubtful: bool) -> None:
         """The outcome goes on record first, so that a leader that dies between the two leaves exactly one.

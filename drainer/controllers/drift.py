@@ -19,10 +19,12 @@ from drainer.haproxy.replicas import Replicas
 from drainer.kube.api import Api
 from drainer.kube.events import Events, Subject
 from drainer.settings import DriftSettings
+from drainer.steps import Work, at_once
 from drainer.tasks import race
 from drainer.telemetry import metrics
 
 _MOST_SERIES = 100
+_BACKENDS_A_STEP = 100
 
 
 def interval(settings: DriftSettings) -> float:
@@ -82,12 +84,17 @@ class Drift:
         return [found for found in self._judge(poller) if isinstance(found, Comparison)]
 
     def report(self) -> DriftReport:
+        return at_once(self.report_in_steps())
+
+    def report_in_steps(self) -> Work[DriftReport]:
         backends: dict[str, BackendReport] = {}
         unjudged: set[Unjudged] = set()
         pollers = sorted(self._replicas.pollers.values(), key=lambda poller: poller.replica.name)
         for poller in pollers:
             lasting = set(self.findings.get(poller.uid, Findings()).lasting)
-            for found in self._judge(poller):
+            for number, found in enumerate(self._judge(poller)):
+                if number % _BACKENDS_A_STEP == 0:
+                    yield
                 if isinstance(found, Unjudged):
                     unjudged.add(found)
                     continue

@@ -10,10 +10,12 @@ from drainer.controllers.world import World
 from drainer.core import report
 from drainer.core.drain import blockers, trace_id
 from drainer.haproxy.replicas import Replicas
+from drainer.steps import Work, at_once
 from drainer.telemetry import metrics
 
 # A policy may word its refusal anew for each pod.
 _MOST_REFUSALS = 20
+_DRAINS_A_STEP = 50
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,15 @@ class Reports:
     reach: Reach | None = None
 
     def status(self) -> report.StatusReport:
+        return at_once(self.status_in_steps())
+
+    def status_in_steps(self) -> Work[report.StatusReport]:
+        drains = []
+        for number, drain in enumerate((*self.drains.active.values(), *self.drains.refused.values()), 1):
+            if number % _DRAINS_A_STEP == 0:
+                yield
+            if drain.pod.uid in self.drains.active or drain.pod.uid in self.drains.refused:  # still
+                drains.append(self._drain(drain))
         replicas = [
             report.ReplicaReport(
                 name=poller.replica.name,
@@ -37,12 +48,11 @@ class Reports:
             )
             for poller in self.replicas.pollers.values()
         ]
-        drains = (*self.drains.active.values(), *self.drains.refused.values())
         return report.StatusReport(
             leader=self.identity,
             gaps=self.replicas.gaps,
             replicas=sorted(replicas, key=lambda replica: replica.name),
-            drains=[self._drain(drain) for drain in drains],
+            drains=drains,
             webhooks=self.reach.fault if self.reach else None,
         )
 
@@ -79,8 +89,13 @@ class Reports:
         return self.check.report()
 
     def routes(self) -> report.RoutesReport:
-        ledgers = [poller.view.current.ledger for poller in self.replicas.pollers.values() if poller.view]
-        ips = {s.server.address.ip for ledger in ledgers for s in ledger.slots.values() if not s.server.maint}
+        return at_once(self.routes_in_steps())
+
+    def routes_in_steps(self) -> Work[report.RoutesReport]:
+        ips: set[str] = set()
+        for view in [poller.view for poller in self.replicas.pollers.values() if poller.view]:
+            ips.update(s.server.address.ip for s in view.current.ledger.slots.values() if not s.server.maint)
+            yield
         return report.RoutesReport(
             addresses=sorted(ips),
             by_cluster_ip=[

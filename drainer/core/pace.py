@@ -5,6 +5,7 @@ are left to the *sweep*, a slow reading of everything. When the watched one lets
 """
 
 import hashlib
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from drainer.core.track import ServerTrack, Track
@@ -15,8 +16,10 @@ _BYTES_A_SECOND = 150_000
 # A drain needs a whole reading as it begins, which should not hold up the cheap ones that follow.
 _WHOLE_BYTES_A_SECOND = 900_000
 _SHORTEST_SWEEP = 0.5
-# Even the largest replica is swept this often.
+# No replica's own size delays its sweep for longer.
 _LONGEST_SWEEP = 30.0
+# Sweeps that no drain needs only look for drift. All replicas share this rate, about 3% of drainer's core.
+_IDLE_BYTES_A_SECOND = 1_500_000
 # A few drains wait at most this long for a routine reading, however large.
 _LONGEST_ROUTINE = 0.5
 # More make every reading a large one, and must leave the time to release them. So each adds to the limits.
@@ -75,12 +78,17 @@ class Pace:
     routine_at: float = 0.0
     swept: float = 0.0  # when the last sweep began
     _sweep_cost: float = 0.0
+    _stretch: float = 1.0  # of the time between idle sweeps
+
+    @property
+    def _idle_period(self) -> float:
+        return max(min(self._sweep_cost, _LONGEST_SWEEP), self.idle)
 
     def sweep_at(self, *, draining: bool, drains: int = 0) -> float:
         if draining:
             longest = max(min(drains * _SWEEP_A_DRAIN, _LONGEST_SWEEP), self.idle)
             return self.swept + min(max(self._sweep_cost, _SHORTEST_SWEEP), longest)
-        return self.swept + max(min(self._sweep_cost, _LONGEST_SWEEP), self.idle)
+        return self.swept + self._idle_period * self._stretch
 
     def read_routinely(self, began: float, received: int, *, whole: bool, drains: int = 0) -> None:
         rate = _WHOLE_BYTES_A_SECOND if whole else _BYTES_A_SECOND
@@ -95,3 +103,10 @@ class Pace:
 
     def read_everything(self, began: float, received: int) -> None:
         self.swept, self._sweep_cost = began, received / _BYTES_A_SECOND
+
+
+def share_idle_rate(paces: Collection[Pace]) -> None:
+    """Slow every replica's idle sweeps alike, if together they would draw too much."""
+    rate = sum(pace._sweep_cost * _BYTES_A_SECOND / pace._idle_period for pace in paces)
+    for pace in paces:
+        pace._stretch = max(rate / _IDLE_BYTES_A_SECOND, 1.0)

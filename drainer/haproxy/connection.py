@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Protocol
 
-from drainer.haproxy._steps import next_step
 from drainer.haproxy.protocol import HAProxyError
+from drainer.steps import next_step
 
 SILENCE = 3.0
 # `show sess all` is about 3 kB a session.

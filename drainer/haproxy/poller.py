@@ -20,11 +20,11 @@ from drainer.core.routing import Witness
 from drainer.core.servers import Address
 from drainer.core.track import FrontTrack, ServerTrack, Track, View
 from drainer.core.writes import Claim, Write
-from drainer.haproxy._steps import in_steps, next_step
 from drainer.haproxy.order import Cluster, Order
 from drainer.haproxy.protocol import HAProxyError
 from drainer.haproxy.replica import Replica
 from drainer.settings import FleetSettings
+from drainer.steps import in_steps, next_step
 from drainer.tasks import SYSTEM_CLOCK, Clock, race
 from drainer.telemetry import metrics
 
@@ -62,7 +62,7 @@ class Poller:
         self.stale: set[Placement] = set()  # what drift repair wants out of service
         self.needed: dict[Claim, float] = {}  # when each claim last had a use
         self._agenda = Agenda[Order](Pace(idle), {*settings.internal_proxies, *settings.health_frontends})
-        self.orders = self._agenda.orders
+        self.orders, self.pace = self._agenda.orders, self._agenda.pace
         self._cluster, self._read_only, self._clock = cluster, read_only, clock
         self._pods = Pods(cluster.is_ready, cluster.is_leaving, endpoints or Endpoints())
         self._claims_for, self._on_unwatched, self._on_reading = claims_for, on_unwatched, on_reading
@@ -130,13 +130,13 @@ class Poller:
                 await self._take(turn)
             except HAProxyError as error:
                 failing_since = failing_since if failures else turn.at
-                self._lose(str(error), failing_since)
+                await self._lose(str(error), failing_since)
                 failures = min(failures + 1, 5)
                 await asyncio.sleep(0.05 * 2**failures)
                 if self.view or self.orders:
                     self.hurry()
                 else:
-                    await self._clock.wait_until(self._wake, turn.at + self._agenda.pace.idle)
+                    await self._clock.wait_until(self._wake, turn.at + self.pace.idle)
             else:
                 failures = 0
                 await asyncio.sleep(rest(len(self.orders)))
@@ -150,7 +150,7 @@ class Poller:
             self.hurry()  # the reload may have put other pods back
         self.view, self.error, self._failure, self._read_at = view, "", "", view.done
         self._agenda.end(turn, view.at, self.replica.received)
-        self.witness = Witness(view, self._agenda.pace.swept)
+        self.witness = Witness(view, self.pace.swept)
         reuse = Reuse(self._pods.endpoints)
         async for some in in_steps(turn.orders):
             for order in some:
@@ -162,7 +162,7 @@ class Poller:
             self._inflow.see(view.at, view.accepted(self._agenda.internal))
             self._on_reading(self, view)
         if turn.routine:
-            self._agenda.pace.took(turn.at, self._clock.now(), len(self.orders))
+            self.pace.took(turn.at, self._clock.now(), len(self.orders))
 
     def _observe(self, view: View, turn: Turn[Order], order: Order, reuse: Reuse) -> None:
         track, cutoff, old_by = turn.orders[order], order.stream_cutoff(turn.at), order.old_at_start
@@ -183,12 +183,14 @@ class Poller:
         if track.clear_since and order.clear:
             order.changed.set()
 
-    def _lose(self, reason: str, since: float) -> None:
+    async def _lose(self, reason: str, since: float) -> None:
         """Drains stop believing the replica at once. The operator hears only if it lasts."""
         self._failure = reason
         self._agenda.fail()
-        for order, track in self.orders.items():
-            self._give_up(order, track)
+        async for some in in_steps(self.orders):
+            for order in some:
+                if track := self.orders.get(order):
+                    self._give_up(order, track)
         if self.view is None or self._clock.now() - since >= _RELOAD_GAP:
             if self.view or self.error == "not read yet":
                 log.warning("cannot read replica %s: %s", self.replica.name, reason)

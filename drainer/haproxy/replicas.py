@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from drainer.core import writes
 from drainer.core.drain import Release, Wait
 from drainer.core.endpoints import Endpoints
+from drainer.core.pace import share_idle_rate
 from drainer.core.track import View
 from drainer.core.writes import Claim
 from drainer.haproxy.order import Cluster, Order
@@ -51,7 +52,7 @@ class Replicas:
             read_only=self._read_only,
             claims_for=self._claims_for,
             on_unwatched=self._ask_the_rest,
-            on_reading=lambda poller, view: self.on_reading(poller, view),
+            on_reading=self._on_sweep,
             endpoints=self._endpoints,
             clock=self.clock,
         )
@@ -130,6 +131,10 @@ class Replicas:
                 del poller.needed[claim]
                 spent.add(claim)
         return spent
+
+    def _on_sweep(self, poller: Poller, view: View) -> None:
+        share_idle_rate([each.pace for each in self.pollers.values()])
+        self.on_reading(poller, view)
 
     def _assign(self, order: Order) -> None:
         if order.uid in self.pollers and not order.own:

@@ -11,9 +11,9 @@ from drainer.core.ledger import EVERY_SLOT, Ledger
 from drainer.core.servers import Session, SlotKey, Stat
 from drainer.core.track import Worker, needs_idle_count
 from drainer.haproxy import protocol
-from drainer.haproxy._steps import next_step
 from drainer.haproxy.connection import Sink
 from drainer.haproxy.protocol import Process, word
+from drainer.steps import next_step
 from drainer.tasks import Clock
 
 

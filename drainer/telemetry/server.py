@@ -1,6 +1,6 @@
 """The metrics port: probes, Prometheus, and the leader's reports."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, disable_created_metrics, generate_latest
@@ -13,7 +13,7 @@ CONNECTED = "/connected"
 def application(
     unready: Callable[[], str],
     publish: Callable[[], None],
-    reports: Mapping[str, Callable[[], BaseModel | None]],
+    reports: Mapping[str, Callable[[], BaseModel | Awaitable[BaseModel] | None]],
     connected: Callable[[], bool] = lambda: True,
 ) -> web.Application:
     """`unready` gives the reason, or "". A report is None on a drainer replica that does not lead."""
@@ -37,6 +37,8 @@ def application(
         found = reports[request.path]()
         if found is None:
             return web.Response(text="this drainer replica is not the leader\n", status=503)
+        if not isinstance(found, BaseModel):
+            found = await found
         return web.json_response(text=found.model_dump_json(by_alias=True))
 
     app = web.Application()

@@ -17,8 +17,8 @@ from tests.rig.shell import wait_for
 EXCLUSIVE = True
 # The API server takes long over each, so a small machine may want fewer.
 PODS = int(os.environ.get("BENCH_PODS", "50000"))
-# Every replica is read whole once in this time.
-_WATCHED = 30
+# Every replica is read whole at least twice in this time.
+_WATCHED = 120
 
 
 def run(cluster: Cluster, quick: bool) -> Data:

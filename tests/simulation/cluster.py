@@ -80,6 +80,7 @@ class Cluster:
     listed_at: float = 0.0  # when the leader first has the endpoints
     world: World | None = None
     engine: Replicas | None = None
+    drains: Drains | None = None
     in_cluster: bool = False
     remember: float = 0.0  # a workload's annotations, by the real clock
     _numbers: Iterator[int] = field(default_factory=itertools.count)
@@ -145,7 +146,7 @@ class Cluster:
                 tasks, world, idle=5.0, read_only=False, endpoints=world.endpoints, clock=clock
             )
             outcomes = Witnessed(Events(self, "simulation"), _TRACES, clock)
-            drains = Drains(
+            drains = self.drains = Drains(
                 self, settings, world, replicas, Policies(self, settings, remember=self.remember), outcomes
             )
             for master in masters:

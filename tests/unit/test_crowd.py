@@ -7,8 +7,9 @@ from collections import Counter
 
 import pytest
 
+from drainer.controllers.reports import Reports
 from drainer.core.ledger import Ledger
-from drainer.haproxy._steps import next_step
+from drainer.steps import at_once, next_step, stepwise
 from tests.simulation.crowd import PODS, Crowd
 from tests.simulation.loop import VirtualLoop
 
@@ -30,7 +31,7 @@ def ledgers(crowd: Crowd) -> list[Ledger]:
 def test_more_drains_than_are_dealt_with_at_a_time_all_end_in_time_and_none_early(
     run, deaf: bool, monkeypatch
 ) -> None:
-    monkeypatch.setattr("drainer.haproxy._steps._AT_A_TIME", 5)
+    monkeypatch.setattr("drainer.steps._AT_A_TIME", 5)
     monkeypatch.setattr("drainer.core.plan._BACKENDS_A_STEP", 2)
     monkeypatch.setattr("drainer.haproxy.worker._MOST_AT_ONCE", 2)
     monkeypatch.setattr("drainer.haproxy.connection._PIECE", 8000)
@@ -53,6 +54,36 @@ def test_a_ledger_keeps_no_slot_that_no_pod_has_had(run) -> None:
             return [len(ledger.slots) for ledger in ledgers(crowd)]
 
     assert run(scene()) == [30 * PODS]
+
+
+def test_more_idle_replicas_cost_no_more_reading_once_the_shared_rate_is_spent(run, monkeypatch) -> None:
+    monkeypatch.setattr("drainer.core.pace._IDLE_BYTES_A_SECOND", 5_000)
+
+    async def scene(replicas: int) -> float:
+        crowd = Crowd.of(replicas=replicas, backends=4)
+        async with crowd.leading():
+            before = sum(replica.sent for replica in crowd.replicas)
+            await asyncio.sleep(600)
+            return (sum(replica.sent for replica in crowd.replicas) - before) / 600
+
+    assert [run(scene(replicas)) for replicas in (2, 8)] == pytest.approx([5_000, 5_000], rel=0.15)
+
+
+def test_status_is_gathered_in_steps_and_leaves_out_drains_that_ended_meanwhile(run, monkeypatch) -> None:
+    monkeypatch.setattr("drainer.controllers.reports._DRAINS_A_STEP", 5)
+
+    async def scene() -> list[int]:
+        crowd = Crowd.of(replicas=2, backends=3)
+        async with crowd.leading():
+            reports = Reports("leader", crowd.engine, crowd.drains, None, crowd.world)
+            wave = asyncio.create_task(crowd.wave(deleting=1, hold=7, spread=1))
+            await asyncio.sleep(3)
+            whole, overtaken = await stepwise(reports.status_in_steps()), reports.status_in_steps()
+            next(overtaken)
+            await wave
+            return [len(whole.drains), len(at_once(overtaken).drains)]
+
+    assert run(scene()) == [12, 4]
 
 
 def test_a_replica_that_has_gone_is_freed_with_no_help_from_the_collector(run) -> None:

@@ -5,7 +5,7 @@ from itertools import permutations
 
 import pytest
 
-from drainer.core.pace import Pace, Watch, rest
+from drainer.core.pace import Pace, Watch, rest, share_idle_rate
 from drainer.core.track import FrontTrack, ServerTrack
 
 
@@ -68,6 +68,15 @@ def test_a_larger_replica_is_swept_less_often_within_limits() -> None:
         idle.append(pace.sweep_at(draining=False) - 100)
     assert 0 < pauses[0] == pauses[1] < pauses[2] < pauses[3] == pauses[4] == 5
     assert idle == [5, 5, 5, 10, 30]
+
+
+@pytest.mark.parametrize(("replicas", "pause"), [(3, 20), (10, 20), (20, 40), (100, 200)])
+def test_idle_sweeps_share_one_rate_which_slows_no_drain(replicas: int, pause: float) -> None:
+    paces = [Pace(idle=5.0) for _ in range(replicas)]
+    for pace in paces:
+        pace.read_everything(0.0, 3_000_000)
+    share_idle_rate(paces)
+    assert {(pace.sweep_at(draining=False), pace.sweep_at(draining=True)) for pace in paces} == {(pause, 5)}
 
 
 def test_no_size_and_no_number_of_drains_delays_a_reading_by_much() -> None:

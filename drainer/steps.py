@@ -4,11 +4,13 @@ A release, like an admission, takes several rounds. With a step of every replica
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Collection
-from typing import TypeVar
+from collections.abc import AsyncIterator, Collection, Generator
+from typing import TypeVar, cast
 from weakref import WeakValueDictionary
 
 _T = TypeVar("_T")
+# Yields after each step, and returns its result.
+Work = Generator[None, None, _T]
 
 # This many drains are dealt with in a few milliseconds.
 _AT_A_TIME = 100
@@ -33,3 +35,20 @@ async def in_steps(items: Collection[_T]) -> AsyncIterator[list[_T]]:
         await next_step()
         yield listed[start : start + _AT_A_TIME]
     await next_step()
+
+
+async def stepwise(work: Work[_T]) -> _T:
+    while True:
+        try:
+            next(work)
+        except StopIteration as end:
+            return cast(_T, end.value)
+        await next_step()
+
+
+def at_once(work: Work[_T]) -> _T:
+    while True:
+        try:
+            next(work)
+        except StopIteration as end:
+            return cast(_T, end.value)
