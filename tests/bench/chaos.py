@@ -6,11 +6,12 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from datetime import datetime
 from functools import partial
 from itertools import count, cycle
 from statistics import median
 
-from drainer.core.names import DRAIN_TIMED_OUT
+from drainer.core.names import DRAIN_TIMED_OUT, POOLS_RELOADED
 from tests.bench.section import Data, Verdict
 from tests.rig.api_faults import Throttle, throttle
 from tests.rig.app import App
@@ -28,7 +29,7 @@ EXCLUSIVE = True
 APPS = 4
 LONG_SECONDS = 2
 SURGE = {"rollingUpdate": {"maxSurge": "100%", "maxUnavailable": 0}}
-_COUNTED = ("reloads", "lags", "kills", "leader_kills", "nodes", "throttles")
+_COUNTED = ("reloads", "pool_reloads", "lags", "kills", "leader_kills", "nodes", "throttles")
 
 
 class Faults:
@@ -37,7 +38,17 @@ class Faults:
         self.counts: Counter[str] = Counter()
         self.stop = threading.Event()
         self._cluster, self._apps = cluster, apps
-        self._reloads: list[tuple[Address, float, float]] = []
+        self._began = time.time()
+        self._reloads: list[tuple[Address, float, float, str]] = []
+
+    def find_drainers_reloads(self) -> None:
+        """Their Events follow them, and are dated in whole seconds."""
+        fleet = self._apps[0].fleets[0]
+        for replica in fleet.replicas:
+            for event in self._cluster.events(fleet.ns, replica.name, POOLS_RELOADED):
+                if (at := datetime.fromisoformat(event["firstTimestamp"]).timestamp()) >= self._began:
+                    self._reloads.append((replica.address, at - 2, at + 1, "drainer"))
+                    self.counts["pool_reloads"] += 1
 
     def describe(self, failure: Outcome, app: App, timeline: Timeline) -> str:
         """A reload closes idle kept-alive connections, which can race a client's next request."""
@@ -45,11 +56,13 @@ class Faults:
             if failure.started <= report.time <= failure.ended:
                 kind = "an unarmed" if report.pod in timeline.unarmed else "an armed"
                 return f"{failure.cause}, as {kind} pod got SIGTERM"
-        raced = any(
-            address == failure.target and failure.started <= ended + 0.5 and began <= failure.ended
-            for address, began, ended in self._reloads
-        )
-        return failure.cause + (", as its replica reloaded" if raced else "")
+        reloaders = {
+            who
+            for address, began, ended, who in self._reloads
+            if address == failure.target and failure.started <= ended and began <= failure.ended
+        }
+        who = " or ".join(sorted(reloaders))
+        return failure.cause + (who and f", as {who} reloaded its replica")
 
     def disturb_haproxy(self) -> None:
         chance, replicas = random.Random(self.seed), self._apps[0].fleets[0].replicas
@@ -57,7 +70,7 @@ class Faults:
             if chance.random() < 0.5:
                 replica, began = chance.choice(replicas), time.time()
                 replica.reload()
-                self._reloads.append((replica.address, began, time.time()))
+                self._reloads.append((replica.address, began, time.time() + 0.5, "the benchmark"))
                 self.counts["reloads"] += 1
             else:
                 chance.choice(replicas).lag(chance.choice(self._apps).ns, chance.uniform(0, LAG))
@@ -141,6 +154,7 @@ def measure(cluster: Cluster, rollouts: int, worse: bool) -> Data:
             for future in disturbing:
                 future.result()
         results = [load.stop() for load in loads]
+        faults.find_drainers_reloads()
         return {
             "rollouts": len(took),
             "rollout_seconds": sorted(took),
@@ -170,7 +184,7 @@ def _rows(data: Data) -> list[tuple[str, object]]:
     failures = ", ".join(f"{number} ({cause})" for cause, number in data["failures"].items())
     return [
         ("Rollouts", data["rollouts"]),
-        ("HAProxy reloads", data["reloads"]),
+        ("HAProxy reloads", f"{data['reloads']}, and {data['pool_reloads']} by drainer"),
         ("Changes of a replica's lag", data["lags"]),
         ("drainer kills", f"{data['kills']}, of which {data['leader_kills']} hit the leader"),
         ("Nodes lost, with a replica", data["nodes"]),
