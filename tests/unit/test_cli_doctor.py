@@ -17,6 +17,7 @@ from drainer.core.pod import Arming, GateVolume, Pod
 from drainer.core.report import ReplicaReport, RoutesReport, ServiceReport, StatusReport
 from drainer.settings import FleetSettings, Settings, parse_settings
 
+OTHER_WEBHOOKS = ("updates", "deletions", "annotations", "ingresses")
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 WEB = workloads.Protected(
     Pod("shop", "web", "uid", arming=Arming(45, 1, 30), ips=("10.0.0.5",)), 45, {"app": "web"}
@@ -92,17 +93,23 @@ def hook(bundle=b"", name="pods.drainer.io", **more):
 @pytest.mark.parametrize(
     ("change", "says"),
     [
-        ({}, "5 webhooks registered"),
+        ({}, "6 webhooks registered"),
         ({"failurePolicy": "Fail"}, "refuse requests while drainer is down: pods.drainer.io"),
         ({"clientConfig": {"url": "https://example.com"}}, "not pointed at drainer's Service"),
         ({"namespaceSelector": {"matchLabels": {"drain": "yes"}}}, "where the webhooks do not look: shop"),
     ],
 )
 def test_an_edited_webhook_is_noticed(change, says):
-    hooks = {f"{name}.drainer.io": hook() for name in ("updates", "deletions", "annotations", "ingresses")}
+    hooks = {f"{name}.drainer.io": hook() for name in (*OTHER_WEBHOOKS, "try-2.pods")}
     *_, last = admission.judge_webhooks({**hooks, admission.ARMING: hook(**change)}, Settings(), {"shop": {}})
     assert says in last.message
     assert last.level == ("failure" if change else "ok")
+
+
+@pytest.mark.parametrize(("mode", "levels"), [("enforce", ["ok", "warning"]), ("observe", ["ok"])])
+def test_arming_with_no_further_try_is_noticed_where_drainer_arms(mode, levels):
+    hooks = {f"{name}.drainer.io": hook() for name in (*OTHER_WEBHOOKS, "pods")}
+    assert [found.level for found in admission.judge_webhooks(hooks, Settings(mode=mode), {})] == levels
 
 
 @pytest.mark.parametrize(

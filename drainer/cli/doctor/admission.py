@@ -74,6 +74,9 @@ def judge_webhooks(
             yield failure("webhooks", f"{fault}: {some(names)}", _RESTORE)
     if not any(faults.values()):
         yield ok("webhooks", f"{count(len(hooks), 'webhook')} registered, each failing open")
+    if ARMING in hooks and not settings.observing and f"try-2.{ARMING}" not in hooks:
+        message = f"{ARMING} has no further try, so a drainer pod's death leaves new pods unarmed"
+        yield warning("webhooks", message, _RESTORE)
     selector = hooks.get(ARMING, {}).get("namespaceSelector")
     if unseen := [name for name, labels in namespaces.items() if not matches(selector, labels)]:
         yield failure(
