@@ -5,6 +5,7 @@ import gc
 import logging
 import signal
 from contextlib import AsyncExitStack
+from functools import partial
 from importlib.resources import files
 
 from aiohttp import web
@@ -27,7 +28,6 @@ from drainer.kube.peers import Peers
 from drainer.kube.policies import Policies
 from drainer.kube.programs import Programs
 from drainer.settings import Settings
-from drainer.steps import stepwise
 from drainer.tasks import Clock, race
 from drainer.telemetry import metrics, server
 from drainer.telemetry.traces import Traces
@@ -82,11 +82,7 @@ class App:
 
     async def _serve(self) -> None:
         settings, leader = self._settings, self._leader
-        reports = {
-            "/status": lambda: stepwise(leader.reports.status_in_steps()) if leader.reports else None,
-            "/drift": lambda: stepwise(leader.reports.check.report_in_steps()) if leader.reports else None,
-            "/routes": lambda: stepwise(leader.reports.routes_in_steps()) if leader.reports else None,
-        }
+        reports = {f"/{name}": partial(leader.report, name) for name in ("status", "drift", "routes")}
         async with AsyncExitStack() as stack:
             monitoring = server.application(
                 lambda: self._unready, self._publish, reports, lambda: self._contact.connected
@@ -106,7 +102,7 @@ class App:
             await race(
                 elector.run(self._lead),
                 peers.run(),
-                pace_collections(lambda: leader.reports.drains.unreleased if leader.reports else 0),
+                pace_collections(leader.unreleased),
                 self._contact.run(peers, self._on_contact),
                 self._stop.wait(),
             )

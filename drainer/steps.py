@@ -38,12 +38,13 @@ async def in_steps(items: Collection[_T]) -> AsyncIterator[list[_T]]:
 
 
 async def stepwise(work: Work[_T]) -> _T:
+    """Someone waits for it, so it does not queue behind the replicas' steps."""
     while True:
         try:
             next(work)
         except StopIteration as end:
             return cast(_T, end.value)
-        await next_step()
+        await asyncio.sleep(0)
 
 
 def at_once(work: Work[_T]) -> _T:

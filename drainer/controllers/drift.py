@@ -24,7 +24,7 @@ from drainer.tasks import race
 from drainer.telemetry import metrics
 
 _MOST_SERIES = 100
-_BACKENDS_A_STEP = 100
+_BACKENDS_A_STEP = 250
 
 
 def interval(settings: DriftSettings) -> float:
@@ -90,7 +90,10 @@ class Drift:
         backends: dict[str, BackendReport] = {}
         unjudged: set[Unjudged] = set()
         pollers = sorted(self._replicas.pollers.values(), key=lambda poller: poller.replica.name)
+        unreachable = []
         for poller in pollers:
+            if poller.view is None:
+                unreachable.append(poller.replica.name)
             lasting = set(self.findings.get(poller.uid, Findings()).lasting)
             for number, found in enumerate(self._judge(poller)):
                 if number % _BACKENDS_A_STEP == 0:
@@ -117,7 +120,7 @@ class Drift:
                 )
         return DriftReport(
             gaps=self._replicas.gaps,
-            unreachable=[poller.replica.name for poller in pollers if poller.view is None],
+            unreachable=unreachable,
             backends=[backends[name] for name in sorted(backends)],
             unjudged=tuple(UnjudgedReport(**found._asdict()) for found in sorted(unjudged)),
         )

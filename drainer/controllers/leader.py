@@ -16,6 +16,7 @@ from drainer.controllers.repair import Repair
 from drainer.controllers.reports import Reports
 from drainer.controllers.routing import Routing
 from drainer.controllers.world import World
+from drainer.core.objects import Model
 from drainer.core.pod import Pod
 from drainer.haproxy.replicas import Replicas
 from drainer.kube import pods
@@ -89,6 +90,16 @@ class Leader:
             metrics.RELEASES_REFUSED.clear()
             for gauge in (metrics.LEADER, metrics.DRAINS_ACTIVE, metrics.UNARMED):
                 gauge.set(0)
+
+    async def report(self, name: str) -> Model | None:
+        """None unless this process led all the while."""
+        reports = self.reports
+        found = await reports.gather(name) if reports else None
+        return found if self.reports is reports else None
+
+    def unreleased(self) -> int:
+        """Leaves out those whose release is refused, which may stay for days."""
+        return self.reports.drains.unreleased - len(self.reports.drains.refused) if self.reports else 0
 
     async def _census(self) -> None:
         """Counts the pods that need a restart, and finds any with the finalizer but not the label."""

@@ -9,13 +9,16 @@ from drainer.controllers.reach import Reach
 from drainer.controllers.world import World
 from drainer.core import report
 from drainer.core.drain import blockers, trace_id
+from drainer.core.objects import Model
 from drainer.haproxy.replicas import Replicas
-from drainer.steps import Work, at_once
+from drainer.steps import Work, at_once, stepwise
 from drainer.telemetry import metrics
 
 # A policy may word its refusal anew for each pod.
 _MOST_REFUSALS = 20
-_DRAINS_A_STEP = 50
+_DRAINS_A_STEP = 200
+# The command line waits 5 s for a report.
+_FOR_SWEEPS = 2.5
 
 
 @dataclass(frozen=True)
@@ -27,10 +30,19 @@ class Reports:
     world: World
     reach: Reach | None = None
 
-    def status(self) -> report.StatusReport:
-        return at_once(self.status_in_steps())
+    async def gather(self, name: str) -> Model:
+        """The report of that name, without holding the event loop for long."""
+        if name == "status":
+            return await stepwise(self._status())
+        await self.replicas.freshen(_FOR_SWEEPS)
+        if name == "drift":
+            return await stepwise(self.check.report_in_steps())
+        return await stepwise(self._routes())
 
-    def status_in_steps(self) -> Work[report.StatusReport]:
+    def status(self) -> report.StatusReport:
+        return at_once(self._status())
+
+    def _status(self) -> Work[report.StatusReport]:
         drains = []
         for number, drain in enumerate((*self.drains.active.values(), *self.drains.refused.values()), 1):
             if number % _DRAINS_A_STEP == 0:
@@ -89,9 +101,9 @@ class Reports:
         return self.check.report()
 
     def routes(self) -> report.RoutesReport:
-        return at_once(self.routes_in_steps())
+        return at_once(self._routes())
 
-    def routes_in_steps(self) -> Work[report.RoutesReport]:
+    def _routes(self) -> Work[report.RoutesReport]:
         ips: set[str] = set()
         for view in [poller.view for poller in self.replicas.pollers.values() if poller.view]:
             ips.update(s.server.address.ip for s in view.current.ledger.slots.values() if not s.server.maint)

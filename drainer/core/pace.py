@@ -5,6 +5,7 @@ are left to the *sweep*, a slow reading of everything. When the watched one lets
 """
 
 import hashlib
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -78,7 +79,9 @@ class Pace:
     routine_at: float = 0.0
     swept: float = 0.0  # when the last sweep began
     _sweep_cost: float = 0.0
+    wanted: bool = False  # a report waits for a sweep, so the replica's size does not delay the next
     _stretch: float = 1.0  # of the time between idle sweeps
+    _first_swept: float = math.inf
 
     @property
     def _idle_period(self) -> float:
@@ -88,7 +91,11 @@ class Pace:
         if draining:
             longest = max(min(drains * _SWEEP_A_DRAIN, _LONGEST_SWEEP), self.idle)
             return self.swept + min(max(self._sweep_cost, _SHORTEST_SWEEP), longest)
-        return self.swept + self._idle_period * self._stretch
+        if self.wanted:
+            return self.swept + self.idle
+        # A new leader can excuse no silent fleet until it has swept that fleet again, so it does so soon.
+        settled = self.swept - self._first_swept >= _LONGEST_SWEEP
+        return self.swept + self._idle_period * (self._stretch if settled else 1)
 
     def read_routinely(self, began: float, received: int, *, whole: bool, drains: int = 0) -> None:
         rate = _WHOLE_BYTES_A_SECOND if whole else _BYTES_A_SECOND
@@ -103,6 +110,7 @@ class Pace:
 
     def read_everything(self, began: float, received: int) -> None:
         self.swept, self._sweep_cost = began, received / _BYTES_A_SECOND
+        self.wanted, self._first_swept = False, min(self._first_swept, began)
 
 
 def share_idle_rate(paces: Collection[Pace]) -> None:

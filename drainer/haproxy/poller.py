@@ -91,6 +91,10 @@ class Poller:
         self._agenda.hurried = True
         self._wake.set()
 
+    def want_sweep(self) -> None:
+        self.pace.wanted = True
+        self._wake.set()
+
     def ask(self, order: Order) -> None:
         """The order's release may lack only a new reading of this replica."""
         self._agenda.asked[order] = None
@@ -184,17 +188,17 @@ class Poller:
             order.changed.set()
 
     async def _lose(self, reason: str, since: float) -> None:
-        """Drains stop believing the replica at once. The operator hears only if it lasts."""
+        """Drains stop believing the replica. The operator hears only if it lasts."""
         self._failure = reason
         self._agenda.fail()
-        async for some in in_steps(self.orders):
-            for order in some:
-                if track := self.orders.get(order):
-                    self._give_up(order, track)
         if self.view is None or self._clock.now() - since >= _RELOAD_GAP:
             if self.view or self.error == "not read yet":
                 log.warning("cannot read replica %s: %s", self.replica.name, reason)
             self.view, self.error = None, reason
+        async for some in in_steps(self.orders):
+            for order in some:
+                if track := self.orders.get(order):
+                    self._give_up(order, track)
 
     def _give_up(self, order: Order, track: Track) -> None:
         """Tell a track that the replica cannot be read, if that is so."""

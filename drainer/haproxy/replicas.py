@@ -120,6 +120,19 @@ class Replicas:
                     return ""
             return "no new worker appeared"
 
+    async def freshen(self, within: float) -> None:
+        """Sweep the idle replicas that are too large or too many to have been swept lately."""
+        now = self.clock.now()
+
+        def stale() -> list[Poller]:
+            idle = (poller for poller in self.pollers.values() if poller.view and not poller.orders)
+            return [poller for poller in idle if poller.pace.swept < now - self._idle]
+
+        for poller in stale():
+            poller.want_sweep()
+        while stale() and self.clock.now() < now + within:
+            await asyncio.sleep(0.05)
+
     def spent_claims(self) -> set[Claim]:
         """Claims whose slots have been seen to need nothing more, or whose replica has gone."""
         spent, now = set(), self.clock.now()

@@ -190,10 +190,11 @@ class Api:
 
     def _lane(self, method: str, at: str) -> asyncio.Semaphore:
         """A request's timeout starts once it has its turn."""
-        if method == "GET":
-            return self._probes if at == PROBE else self._reads
+        if at == PROBE:
+            return self._probes
         _, _, namespaced = at.partition("/namespaces/")
-        return self._lanes.get("".join(namespaced.split("/")[1:2]), self._writes)
+        resource = "".join(namespaced.split("/")[1:2])
+        return self._lanes.get(resource, self._reads if method == "GET" else self._writes)
 
     async def request(
         self,

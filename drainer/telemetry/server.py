@@ -13,7 +13,7 @@ CONNECTED = "/connected"
 def application(
     unready: Callable[[], str],
     publish: Callable[[], None],
-    reports: Mapping[str, Callable[[], BaseModel | Awaitable[BaseModel] | None]],
+    reports: Mapping[str, Callable[[], BaseModel | Awaitable[BaseModel | None] | None]],
     connected: Callable[[], bool] = lambda: True,
 ) -> web.Application:
     """`unready` gives the reason, or "". A report is None on a drainer replica that does not lead."""
@@ -35,10 +35,10 @@ def application(
 
     async def report(request: web.Request) -> web.Response:
         found = reports[request.path]()
+        if isinstance(found, Awaitable):
+            found = await found
         if found is None:
             return web.Response(text="this drainer replica is not the leader\n", status=503)
-        if not isinstance(found, BaseModel):
-            found = await found
         return web.json_response(text=found.model_dump_json(by_alias=True))
 
     app = web.Application()

@@ -1,15 +1,22 @@
 """Many drains over large replicas all end rightly, and leave nothing behind."""
 
 import asyncio
+import cProfile
 import gc
 import logging
 from collections import Counter
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
+from drainer.controllers.drift import Drift
+from drainer.controllers.leader import Leader
 from drainer.controllers.reports import Reports
 from drainer.core.ledger import Ledger
-from drainer.steps import at_once, next_step, stepwise
+from drainer.core.servers import Address, Target
+from drainer.settings import DriftSettings
+from drainer.steps import at_once, next_step
 from tests.simulation.crowd import PODS, Crowd
 from tests.simulation.loop import VirtualLoop
 
@@ -62,6 +69,7 @@ def test_more_idle_replicas_cost_no_more_reading_once_the_shared_rate_is_spent(r
     async def scene(replicas: int) -> float:
         crowd = Crowd.of(replicas=replicas, backends=4)
         async with crowd.leading():
+            await asyncio.sleep(60)
             before = sum(replica.sent for replica in crowd.replicas)
             await asyncio.sleep(600)
             return (sum(replica.sent for replica in crowd.replicas) - before) / 600
@@ -78,12 +86,81 @@ def test_status_is_gathered_in_steps_and_leaves_out_drains_that_ended_meanwhile(
             reports = Reports("leader", crowd.engine, crowd.drains, None, crowd.world)
             wave = asyncio.create_task(crowd.wave(deleting=1, hold=7, spread=1))
             await asyncio.sleep(3)
-            whole, overtaken = await stepwise(reports.status_in_steps()), reports.status_in_steps()
+            whole, overtaken = await reports.gather("status"), reports._status()
             next(overtaken)
             await wave
             return [len(whole.drains), len(at_once(overtaken).drains)]
 
     assert run(scene()) == [12, 4]
+
+
+def test_routes_are_read_anew_for_a_report_though_not_for_every_one(run, monkeypatch) -> None:
+    monkeypatch.setattr("drainer.core.pace._IDLE_BYTES_A_SECOND", 100)
+
+    async def scene() -> list[bool]:
+        crowd, known = Crowd.of(replicas=2, backends=1), []
+        async with crowd.leading():
+            reports = Reports("leader", crowd.engine, crowd.drains, None, crowd.world)
+            await asyncio.sleep(60)
+            for ip in ("10.9.0.1", "10.9.0.2"):
+                crowd.replicas[0].place(0, Address(ip, 80))
+                known.append(ip in (await reports.gather("routes")).addresses)
+        return known
+
+    assert run(scene()) == [True, False]
+
+
+def test_drift_names_a_replica_that_it_left_out_though_it_recovers_before_the_report_ends(run) -> None:
+    async def scene() -> list[str]:
+        crowd = Crowd.of(replicas=2, backends=1)
+        async with crowd.leading():
+            silent = crowd.engine.pollers["r0"]
+            view, silent.view = silent.view, None
+            report = Drift(DriftSettings(), crowd.world, None, crowd.engine, None).report_in_steps()
+            next(report)
+            silent.view = view
+            return at_once(report).unreachable
+
+    assert run(scene()) == ["r0"]
+
+
+async def test_a_report_is_withheld_if_the_lease_is_lost_while_it_is_gathered() -> None:
+    async def gather(name: str) -> str:
+        leader.reports = leader.reports if name == "status" else None
+        return name
+
+    leader = Leader(*[None] * 7, reports=SimpleNamespace(gather=gather))
+    assert [await leader.report(name) for name in ("status", "drift", "status")] == ["status", None, None]
+
+
+def calls(work, *arguments) -> int:
+    """A measure of cost that no other process disturbs."""
+    gc.collect()  # or other tests' finalizers would count
+    with cProfile.Profile() as profile:
+        work(*arguments)
+    return sum(entry.callcount for entry in profile.getstats())
+
+
+def test_four_times_the_drains_over_four_times_the_slots_cost_no_more_than_four_times(run) -> None:
+    async def scene(backends: int) -> None:
+        crowd = Crowd.of(replicas=1, backends=backends)
+        async with crowd.leading():
+            await crowd.wave(deleting=1, hold=1, spread=1)
+
+    few, many = (calls(run, scene(backends)) for backends in (10, 40))
+    assert many < 4 * few
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_pod_that_no_reading_saw_costs_no_look_at_each_slot(run, busy: bool) -> None:
+    async def scene(backends: int) -> int:
+        crowd = Crowd.of(replicas=1, backends=backends)
+        async with crowd.leading():
+            return calls(
+                partial(ledgers(crowd)[0].pool_may_reach, Target(frozenset({"10.9.0.1"})), busy=busy)
+            )
+
+    assert run(scene(1)) == run(scene(20))
 
 
 def test_a_replica_that_has_gone_is_freed_with_no_help_from_the_collector(run) -> None:

@@ -74,8 +74,11 @@ def test_a_larger_replica_is_swept_less_often_within_limits() -> None:
 def test_idle_sweeps_share_one_rate_which_slows_no_drain(replicas: int, pause: float) -> None:
     paces = [Pace(idle=5.0) for _ in range(replicas)]
     for pace in paces:
-        pace.read_everything(0.0, 3_000_000)
+        pace.read_everything(-30.0, 3_000_000)
     share_idle_rate(paces)
+    assert {pace.sweep_at(draining=False) for pace in paces} == {-10}, "a new leader's come sooner"
+    for pace in paces:
+        pace.read_everything(0.0, 3_000_000)
     assert {(pace.sweep_at(draining=False), pace.sweep_at(draining=True)) for pace in paces} == {(pause, 5)}
 
 

@@ -19,7 +19,7 @@ from drainer.settings import Settings
 
 # Long enough for a reload or a change of leader.
 _PATIENCE = 20.0
-# The leader reads an idle replica every 5 s, so it may not know a route that is newer.
+# The leader's routes are up to 5 s old, so it may not know one that is newer.
 _SWEEP = 6.0
 
 
