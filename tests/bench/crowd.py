@@ -34,6 +34,16 @@ def _wait(done: Callable[[], bool], seconds: float = _PATIENCE) -> None:
         time.sleep(0.2)
 
 
+def _answer_time(ip: str, route: str) -> float:
+    began = time.monotonic()
+    with (
+        contextlib.suppress(OSError),
+        urllib.request.urlopen(f"http://{ip}:9090/{route}", timeout=10) as reply,
+    ):
+        reply.read()
+    return time.monotonic() - began
+
+
 @contextlib.contextmanager
 def _probing(ip: str) -> Iterator[list[float]]:
     """How long each answer to the liveness probe takes."""
@@ -41,10 +51,7 @@ def _probing(ip: str) -> Iterator[list[float]]:
 
     def probe() -> None:
         while not stop.wait(0.5):
-            began = time.monotonic()
-            with contextlib.suppress(OSError):
-                urllib.request.urlopen(f"http://{ip}:9090/healthz", timeout=10).close()
-            took.append(time.monotonic() - began)
+            took.append(_answer_time(ip, "healthz"))
 
     thread = threading.Thread(target=probe, daemon=True)
     thread.start()
@@ -90,7 +97,7 @@ def busy(made: Phantoms, fleet: FixedFleet, sessions: Sessions, pods: list[Phant
         sessions.opened(requests),
         Timeline(made.cluster, made.ns) as timeline,
         fleet.withdrawing(timeline) as withdrawn,
-        _probing(drainer.leader()["status"]["podIP"]) as probes,
+        _probing(ip := drainer.leader()["status"]["podIP"]) as probes,
     ):
         progress(f"draining {len(leaving):,} pods")
         leader, term, restarts = drainer_pids(drainer)[0], _term(drainer), _restarts(drainer)
@@ -98,7 +105,8 @@ def busy(made: Phantoms, fleet: FixedFleet, sessions: Sessions, pods: list[Phant
         began, cpu = time.time(), cpu_seconds(leader)
         _delete(made, leaving)
         _wait(lambda: len(withdrawn) >= len(leaving))
-        time.sleep(HOLD)
+        status = _answer_time(ip, "status")
+        time.sleep(max(HOLD - status, 0))
         ended, first = {}, time.time()
         for number, pod in enumerate(leaving):
             time.sleep(max(first + SPREAD * number / len(leaving) - time.time(), 0))
@@ -124,6 +132,7 @@ def busy(made: Phantoms, fleet: FixedFleet, sessions: Sessions, pods: list[Phant
         "cpu": cpu,
         "mib": peak_mib(leader),
         "probe": max(probes),
+        "status": status,
         "lease_lost": _term(drainer) != term,
         "restarts": _restarts(drainer) - restarts,
     }
@@ -165,6 +174,7 @@ def details(data: Data) -> str:
         "Release, median": lambda s: f"{s['median']:.2f} s",
         "Release, p99": lambda s: f"{s['p99']:.2f} s",
         "Leader's slowest liveness answer": lambda s: f"{s['probe']:.2f} s",
+        "Its answer to `status`, with all draining": lambda s: f"{s['status']:.2f} s",
     }
     header = ["", *(f"{size['drains']:,} drains" for size in data["sizes"])]
     return table(header, ([title, *map(cell, data["sizes"])] for title, cell in rows.items()))
