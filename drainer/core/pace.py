@@ -20,7 +20,7 @@ _SHORTEST_SWEEP = 0.5
 # No replica's own size delays its sweep for longer.
 _LONGEST_SWEEP = 30.0
 # Sweeps that no drain needs only look for drift. All replicas share this rate, about 3% of drainer's core.
-_IDLE_BYTES_A_SECOND = 1_500_000
+_IDLE_BYTES_A_SECOND = 1_000_000
 # A few drains wait at most this long for a routine reading, however large.
 _LONGEST_ROUTINE = 0.5
 # More make every reading a large one, and must leave the time to release them. So each adds to the limits.
@@ -80,12 +80,18 @@ class Pace:
     swept: float = 0.0  # when the last sweep began
     _sweep_cost: float = 0.0
     wanted: bool = False  # a report waits for a sweep, so the replica's size does not delay the next
-    _stretch: float = 1.0  # of the time between idle sweeps
+    _turn: float = 0.0  # among all replicas' idle sweeps
     _first_swept: float = math.inf
 
     @property
-    def _idle_period(self) -> float:
-        return max(min(self._sweep_cost, _LONGEST_SWEEP), self.idle)
+    def _due(self) -> float:
+        """Its next idle sweep, were it the only replica."""
+        return self.swept + max(min(self._sweep_cost, _LONGEST_SWEEP), self.idle)
+
+    @property
+    def _share(self) -> float:
+        """How many seconds of the shared rate a sweep takes."""
+        return self._sweep_cost * _BYTES_A_SECOND / _IDLE_BYTES_A_SECOND
 
     def sweep_at(self, *, draining: bool, drains: int = 0) -> float:
         if draining:
@@ -95,7 +101,7 @@ class Pace:
             return self.swept + self.idle
         # A new leader can excuse no silent fleet until it has swept that fleet again, so it does so soon.
         settled = self.swept - self._first_swept >= _LONGEST_SWEEP
-        return self.swept + self._idle_period * (self._stretch if settled else 1)
+        return max(self._due, self._turn) if settled else self._due
 
     def read_routinely(self, began: float, received: int, *, whole: bool, drains: int = 0) -> None:
         rate = _WHOLE_BYTES_A_SECOND if whole else _BYTES_A_SECOND
@@ -114,7 +120,8 @@ class Pace:
 
 
 def share_idle_rate(paces: Collection[Pace]) -> None:
-    """Slow every replica's idle sweeps alike, if together they would draw too much."""
-    rate = sum(pace._sweep_cost * _BYTES_A_SECOND / pace._idle_period for pace in paces)
-    for pace in paces:
-        pace._stretch = max(rate / _IDLE_BYTES_A_SECOND, 1.0)
+    """After any sweep, give these replicas their turns at the next idle ones."""
+    free_at = max((pace.swept + pace._share for pace in paces), default=0.0)
+    for pace in sorted(paces, key=lambda pace: pace._due):
+        pace._turn = max(pace._due, free_at)
+        free_at = pace._turn + pace._share

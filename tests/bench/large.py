@@ -1,6 +1,7 @@
 """What many large replicas and many armed pods cost while nothing drains."""
 
 import os
+import time
 
 from tests.bench.drains import PODS_A_BACKEND
 from tests.bench.fixed_fleet import fixed_fleet
@@ -17,8 +18,8 @@ from tests.rig.shell import wait_for
 EXCLUSIVE = True
 # The API server takes long over each, so a small machine may want fewer.
 PODS = int(os.environ.get("BENCH_PODS", "50000"))
-# Every replica is read whole at least twice in this time.
-_WATCHED = 120
+# A new leader reads more at first. Then every replica is read whole once in the watched time.
+_SETTLING, _WATCHED = 60, 90
 
 
 def run(cluster: Cluster, quick: bool) -> Data:
@@ -33,6 +34,7 @@ def run(cluster: Cluster, quick: bool) -> Data:
             progress("watching drainer")
             read = lambda: drainer.metric("drainer_haproxy_replicas", state="reachable") == replicas  # noqa: E731
             wait_for(read, "drainer to read every replica", 90, 1)
+            time.sleep(0 if quick else _SETTLING)
             watched = watch(drainer, len(made.pods), 5 if quick else _WATCHED)
             return watched | {
                 "replicas": replicas,

@@ -1,7 +1,7 @@
 """Which replica a drain watches, and how often a replica is read."""
 
 from collections import Counter
-from itertools import permutations
+from itertools import pairwise, permutations
 
 import pytest
 
@@ -70,16 +70,29 @@ def test_a_larger_replica_is_swept_less_often_within_limits() -> None:
     assert idle == [5, 5, 5, 10, 30]
 
 
-@pytest.mark.parametrize(("replicas", "pause"), [(3, 20), (10, 20), (20, 40), (100, 200)])
-def test_idle_sweeps_share_one_rate_which_slows_no_drain(replicas: int, pause: float) -> None:
-    paces = [Pace(idle=5.0) for _ in range(replicas)]
+def idle_sweeps(replicas: int, size: int, until: float) -> list[tuple[float, int]]:
+    paces, sweeps = [Pace(idle=5.0) for _ in range(replicas)], []
     for pace in paces:
-        pace.read_everything(-30.0, 3_000_000)
-    share_idle_rate(paces)
-    assert {pace.sweep_at(draining=False) for pace in paces} == {-10}, "a new leader's come sooner"
-    for pace in paces:
-        pace.read_everything(0.0, 3_000_000)
-    assert {(pace.sweep_at(draining=False), pace.sweep_at(draining=True)) for pace in paces} == {(pause, 5)}
+        pace.read_everything(0.0, size)
+    while (first := min((p.sweep_at(draining=False), n) for n, p in enumerate(paces)))[0] < until:
+        sweeps.append(first)
+        paces[first[1]].read_everything(first[0], size)
+        share_idle_rate(paces)
+        assert all(pace.sweep_at(draining=True) <= pace.swept + 5 for pace in paces)
+    return sweeps
+
+
+@pytest.mark.parametrize(("replicas", "period"), [(3, 20), (6, 20), (20, 60), (100, 300)])
+def test_idle_sweeps_take_turns_at_one_rate_which_slows_no_drain(replicas: int, period: float) -> None:
+    settled = [(at, number) for at, number in idle_sweeps(replicas, 3_000_000, 1500) if at > 500]
+    assert min(later - at for (at, _), (later, _) in pairwise(settled)) == 3
+    for replica in range(replicas):
+        own = [at for at, number in settled if number == replica]
+        assert {later - at for at, later in pairwise(own)} == {period}
+
+
+def test_a_new_leader_sweeps_every_replica_again_before_they_take_turns() -> None:
+    assert [at for at, _ in idle_sweeps(20, 6_000_000, 61)] == [30] * 20 + [60]
 
 
 def test_no_size_and_no_number_of_drains_delays_a_reading_by_much() -> None:
