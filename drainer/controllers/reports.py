@@ -18,7 +18,7 @@ from drainer.telemetry import metrics
 _MOST_REFUSALS = 20
 _DRAINS_A_STEP = 200
 # The command line waits 5 s for a report.
-_FOR_SWEEPS = 2.5
+_FOR_SWEEPS = 2.0
 
 
 @dataclass(frozen=True)
