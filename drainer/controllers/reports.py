@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import lru_cache
 
 from drainer.controllers.drains import Drain, Drains
 from drainer.controllers.drift import Drift
@@ -19,6 +20,8 @@ _MOST_REFUSALS = 20
 _DRAINS_A_STEP = 200
 # The command line waits 5 s for a report.
 _FOR_SWEEPS = 2.0
+# One takes 1 kB, and a crowd has one for each drain and replica. Most are alike.
+_track_report = lru_cache(maxsize=1024)(report.TrackReport)
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ class Reports:
             refusal=drain.refusal,
             trace_id=trace_id(drain.pod),
             replicas=[
-                report.TrackReport(
+                _track_report(
                     replica=t.replica,
                     sessions=t.sessions,
                     routed=t.routed,

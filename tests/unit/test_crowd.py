@@ -94,6 +94,20 @@ def test_status_is_gathered_in_steps_and_leaves_out_drains_that_ended_meanwhile(
     assert run(scene()) == [12, 4]
 
 
+def test_status_keeps_one_copy_of_what_a_replica_says_of_many_drains(run) -> None:
+    async def scene() -> list:
+        crowd = Crowd.of(replicas=2, backends=3)
+        async with crowd.leading():
+            wave = asyncio.create_task(crowd.wave(deleting=1, hold=7, spread=1))
+            await asyncio.sleep(3)
+            status = Reports("leader", crowd.engine, crowd.drains, None, crowd.world).status()
+            await wave
+            return [track for drain in status.drains for track in drain.replicas]
+
+    tracks = run(scene())
+    assert len({id(track) for track in tracks}) == len(set(tracks)) < len(tracks) == 24
+
+
 def test_routes_are_read_anew_for_a_report_though_not_for_every_one(run, monkeypatch) -> None:
     monkeypatch.setattr("drainer.core.pace._IDLE_BYTES_A_SECOND", 100)
 
