@@ -93,6 +93,11 @@ class Pace:
         """How many seconds of the shared rate a sweep takes."""
         return self._sweep_cost * _BYTES_A_SECOND / _IDLE_BYTES_A_SECOND
 
+    @property
+    def _need(self) -> float:
+        """What part of the shared rate it would take, were it the only replica."""
+        return self._share / (self._due - self.swept)
+
     def sweep_at(self, *, draining: bool, drains: int = 0) -> float:
         if draining:
             longest = max(min(drains * _SWEEP_A_DRAIN, _LONGEST_SWEEP), self.idle)
@@ -121,7 +126,13 @@ class Pace:
 
 def share_idle_rate(paces: Collection[Pace]) -> None:
     """After any sweep, give these replicas their turns at the next idle ones."""
-    free_at = max((pace.swept + pace._share for pace in paces), default=0.0)
-    for pace in sorted(paces, key=lambda pace: pace._due):
+    large = [pace for pace in paces if pace._need > 1 / len(paces)]
+    # One that needs no more than an even part does not wait behind those that do.
+    small = [pace for pace in paces if large and pace._need <= 1 / len(paces)]
+    for pace in small:
+        pace._turn = 0.0
+    queued, left = large or paces, 1 - sum(pace._need for pace in small)
+    free_at = max((pace.swept + pace._share / left for pace in queued), default=0.0)
+    for pace in sorted(queued, key=lambda pace: pace._due):
         pace._turn = max(pace._due, free_at)
-        free_at = pace._turn + pace._share
+        free_at = pace._turn + pace._share / left

@@ -70,13 +70,13 @@ def test_a_larger_replica_is_swept_less_often_within_limits() -> None:
     assert idle == [5, 5, 5, 10, 30]
 
 
-def idle_sweeps(replicas: int, size: int, until: float) -> list[tuple[float, int]]:
-    paces, sweeps = [Pace(idle=5.0) for _ in range(replicas)], []
-    for pace in paces:
+def idle_sweeps(sizes: list[int], until: float) -> list[tuple[float, int]]:
+    paces, sweeps = [Pace(idle=5.0) for _ in sizes], []
+    for pace, size in zip(paces, sizes, strict=True):
         pace.read_everything(0.0, size)
     while (first := min((p.sweep_at(draining=False), n) for n, p in enumerate(paces)))[0] < until:
         sweeps.append(first)
-        paces[first[1]].read_everything(first[0], size)
+        paces[first[1]].read_everything(first[0], sizes[first[1]])
         share_idle_rate(paces)
         assert all(pace.sweep_at(draining=True) <= pace.swept + 5 for pace in paces)
     return sweeps
@@ -84,15 +84,23 @@ def idle_sweeps(replicas: int, size: int, until: float) -> list[tuple[float, int
 
 @pytest.mark.parametrize(("replicas", "period"), [(3, 20), (6, 20), (20, 60), (100, 300)])
 def test_idle_sweeps_take_turns_at_one_rate_which_slows_no_drain(replicas: int, period: float) -> None:
-    settled = [(at, number) for at, number in idle_sweeps(replicas, 3_000_000, 1500) if at > 500]
+    settled = [(at, number) for at, number in idle_sweeps([3_000_000] * replicas, 1500) if at > 500]
     assert min(later - at for (at, _), (later, _) in pairwise(settled)) == 3
     for replica in range(replicas):
         own = [at for at, number in settled if number == replica]
         assert {later - at for at, later in pairwise(own)} == {period}
 
 
+def test_a_small_fleet_does_not_wait_behind_a_large_one_and_both_keep_to_the_rate() -> None:
+    sizes = [250_000] * 3 + [5_000_000] * 16
+    settled = [(at, number) for at, number in idle_sweeps(sizes, 2500) if at > 500]
+    small = [at for at, number in settled if number == 0]
+    assert {round(later - at, 6) for at, later in pairwise(small)} == {5}
+    assert sum(sizes[number] for _, number in settled) / 2000 == pytest.approx(1_000_000, rel=0.01)
+
+
 def test_a_new_leader_sweeps_every_replica_again_before_they_take_turns() -> None:
-    assert [at for at, _ in idle_sweeps(20, 6_000_000, 61)] == [30] * 20 + [60]
+    assert [at for at, _ in idle_sweeps([6_000_000] * 20, 61)] == [30] * 20 + [60]
 
 
 def test_no_size_and_no_number_of_drains_delays_a_reading_by_much() -> None:
