@@ -138,8 +138,8 @@ class _Examination:
         found, findings = self._found, self._findings
         try:
             status = await found.ask(StatusReport, "status")
-            routes = await found.ask(RoutesReport, "routes")
             drift = await found.ask(DriftReport, "drift")
+            routes = await found.ask(RoutesReport, "routes")  # last, as a large fleet is read by then
         except NoLeader as error:
             fix = f"{found.kubectl} logs deploy/{found.names.name}\n"
             fix += f"if it leads, a firewall or NetworkPolicy closes TCP {self._settings.ports.metrics}"
