@@ -58,6 +58,7 @@ def render(report: DriftReport, everything: bool) -> list[str]:
 async def run(arguments: argparse.Namespace) -> int:
     async with connect(arguments.kubeconfig, arguments.context) as api:
         found = await installation.find(api, arguments.drainer_namespace)
+        await found.settled_status()
         report = await found.ask(DriftReport, "drift")
     backends = [b for b in report.backends if options.scope(arguments) in (None, b.namespace)]
     unjudged = tuple(

@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 
 import aiohttp
 from pydantic import BaseModel, RootModel, ValidationError
+from tenacity import AsyncRetrying, retry_if_result, stop_after_delay, wait_fixed
 from yarl import URL
 
 from drainer.cli.output import CommandError, some
 from drainer.core.objects import Document, Lease
 from drainer.core.pod import Pod
+from drainer.core.report import StatusReport
 from drainer.kube import pods
 from drainer.kube.api import Api, ApiError, Query, path
 from drainer.kube.install import Install
@@ -24,6 +26,8 @@ Json = dict[str, Any]
 
 SETTINGS_FILE = Path("/etc/drainer/config.yaml")
 _PATIENCE = 5.0
+# A first reading of a socket that does not exist fails only after several seconds.
+_FIRST_READINGS = 15.0
 _GET = """import sys, urllib.request as web
 sys.stdout.buffer.write(web.build_opener(web.ProxyHandler({})).open(sys.argv[1], timeout=5).read())"""
 
@@ -67,6 +71,16 @@ class Installation:
                 raise
             reason = "no answer in time" if error.status == 0 else str(error)
         raise NoLeader(f"cannot ask the leader {leader}: {reason}")
+
+    async def settled_status(self) -> StatusReport:
+        """Waits for a new leader to have tried every replica, as just after an upgrade."""
+        asking = AsyncRetrying(
+            retry=retry_if_result(lambda status: status.provisional),
+            stop=stop_after_delay(_FIRST_READINGS),
+            wait=wait_fixed(0.3),
+            retry_error_callback=lambda last: last.outcome and last.outcome.result(),
+        )
+        return await asking(self.ask, StatusReport, "status")
 
     async def read(self, replica: Pod, route: str) -> bytes:
         """From a drainer replica's metrics port.

@@ -7,6 +7,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from drainer.core.pod import Pod
+from drainer.core.report import UNLISTED
 
 
 class Relief(Enum):
@@ -55,7 +56,7 @@ def replicas_of(listings: Sequence[Listing], wall: float) -> tuple[dict[str, Mem
             unready_since = math.inf if pod.ready else pod.unready_since or -math.inf
             found[pod.uid] = Membership(pod, number, Standing(_relief(pod, staying), unready_since))
         if not listing.current:
-            gaps.append(f"the replicas in {listing.namespace} are not listed yet")
+            gaps.append(f"the replicas in {listing.namespace} {UNLISTED}")
         elif not alive:
             gaps.append(f"no running replica in {listing.namespace} matches {listing.selector}")
     return found, gaps

@@ -3,6 +3,9 @@
 from drainer.core.objects import Model
 from drainer.core.reach import Fault
 
+# What a new leader says of a replica, and of a fleet, until its first attempt has ended.
+UNREAD, UNLISTED = "not read yet", "are not listed yet"
+
 
 class TrackReport(Model):
     replica: str
@@ -40,6 +43,11 @@ class StatusReport(Model):
     replicas: list[ReplicaReport]
     drains: list[DrainReport]
     webhooks: Fault | None = None  # why the API server does not reach them, or why that is not known
+
+    @property
+    def provisional(self) -> bool:
+        """It would call a replica or a fleet faulty that has not been tried."""
+        return any(r.error == UNREAD for r in self.replicas) or any(g.endswith(UNLISTED) for g in self.gaps)
 
 
 class LiveReport(Model):

@@ -15,6 +15,7 @@ from drainer.core.fleet import Standing, excuse
 from drainer.core.handover import Duty, Handover, Inflow
 from drainer.core.pace import Pace, rest
 from drainer.core.plan import Charge, Placement, Plan, Pods, plan_in_steps
+from drainer.core.report import UNREAD
 from drainer.core.reuse import Reuse
 from drainer.core.routing import Witness
 from drainer.core.servers import Address
@@ -58,7 +59,7 @@ class Poller:
         self.view: View | None = None  # None while unreachable
         self.witness: Witness | None = None  # outlasts `view`
         self.avoids: Callable[[Order], bool] = lambda _: False  # its fleet is known not to route to the pod
-        self.error = "not read yet"
+        self.error = UNREAD
         self.stale: set[Placement] = set()  # what drift repair wants out of service
         self.needed: dict[Claim, float] = {}  # when each claim last had a use
         self._agenda = Agenda[Order](Pace(idle), {*settings.internal_proxies, *settings.health_frontends})
@@ -192,7 +193,7 @@ class Poller:
         self._failure = reason
         self._agenda.fail()
         if self.view is None or self._clock.now() - since >= _RELOAD_GAP:
-            if self.view or self.error == "not read yet":
+            if self.view or self.error == UNREAD:
                 log.warning("cannot read replica %s: %s", self.replica.name, reason)
             self.view, self.error = None, reason
         async for some in in_steps(self.orders):

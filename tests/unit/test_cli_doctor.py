@@ -11,10 +11,12 @@ from drainer.cli.doctor import admission, clocks, fleets, gates, network, worklo
 from drainer.cli.doctor.examination import judge_deployment
 from drainer.cli.doctor.findings import failure, ok, render, skipped
 from drainer.cli.doctor.selectors import matches
+from drainer.cli.installation import Installation
 from drainer.controllers.certificates import issue
 from drainer.core import names
+from drainer.core.fleet import Listing, replicas_of
 from drainer.core.pod import Arming, GateVolume, Pod
-from drainer.core.report import ReplicaReport, RoutesReport, ServiceReport, StatusReport
+from drainer.core.report import UNREAD, ReplicaReport, RoutesReport, ServiceReport, StatusReport
 from drainer.settings import FleetSettings, Settings, parse_settings
 
 OTHER_WEBHOOKS = ("updates", "deletions", "annotations", "ingresses")
@@ -44,6 +46,24 @@ def test_a_clock_that_is_off_either_way_draws_a_warning_that_names_its_node(skew
 
 def test_a_replica_that_reports_no_clock_is_not_taken_to_be_in_step():
     assert clocks.judge(Pod("drainer", "drainer-a", "uid"), "drainer_leader 1.0\n").level == "skipped"
+
+
+@pytest.mark.parametrize(("patience", "says"), [(15, "no such socket"), (0, "not listed yet")])
+async def test_a_new_leader_is_given_a_while_to_try_each_replica(monkeypatch, patience, says):
+    def status(*errors, gaps=()):
+        replica = {"name": "a", "reachable": False, "version": "", "master": True, "old_workers": 0}
+        replicas = [ReplicaReport(error=error, **replica) for error in errors]
+        return StatusReport(leader="x", gaps=gaps, replicas=replicas, drains=[])
+
+    async def ask(*_):
+        return next(answers)
+
+    _, unlisted = replicas_of([Listing("ingress", "app=haproxy", [], False)], 0)
+    answers = iter([status(gaps=unlisted), status(UNREAD), status("no such socket")])
+    monkeypatch.setattr(Installation, "ask", ask)
+    monkeypatch.setattr("drainer.cli.installation._FIRST_READINGS", patience)
+    (finding,) = fleets.judge_replicas(await Installation(*[None] * 5).settled_status(), 1)
+    assert says in finding.message
 
 
 def test_a_fix_of_several_lines_stays_aligned():

@@ -22,7 +22,7 @@ from drainer.cli.doctor.selectors import matches
 from drainer.cli.installation import Installation, Json, NoLeader, objects
 from drainer.cli.output import CommandError, some
 from drainer.core.pod import PodObject
-from drainer.core.report import DriftReport, RoutesReport, StatusReport
+from drainer.core.report import DriftReport, RoutesReport
 from drainer.core.track import count
 from drainer.kube.api import Api, ApiError, path
 
@@ -137,7 +137,7 @@ class _Examination:
     async def _leader(self) -> None:
         found, findings = self._found, self._findings
         try:
-            status = await found.ask(StatusReport, "status")
+            status = await found.settled_status()
             drift = await found.ask(DriftReport, "drift")
             routes = await found.ask(RoutesReport, "routes")  # last, as a large fleet is read by then
         except NoLeader as error:
