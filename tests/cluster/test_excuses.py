@@ -55,7 +55,7 @@ def test_only_a_replica_that_may_have_traffic_for_the_pod_holds_it(make_app, clu
     (hung,) = jm_fleet.replicas
     with broken_replicas(cluster, fleet):
         time.sleep(max(known_at - time.time(), TIMEOUT + 1))
-        hung.pause()
+        hung.pause(stay_ready=True)
         moved.add_ingress("elsewhere")
         held = {app: app.pods()[0] for app in (routed, moved)}
         time.sleep(SWEEP + 4)  # until a reading has failed, so that the drain's time is not spent on that
@@ -67,7 +67,9 @@ def test_only_a_replica_that_may_have_traffic_for_the_pod_holds_it(make_app, clu
         assert f"{hung.name} was not waited for, as its fleet had no backend" in message
         assert "never-ready was not waited for, as it has never been ready" in message
         assert "crashing was not waited for, as it has been unready and silent" in message
+        ended = {app: outcomes(app, pod) for app, pod in held.items()}
+        assert is_ready(cluster.find("pod", hung.name, jm_fleet.ns)), "an unready replica is soon excused"
         for app, pod in held.items():
-            assert outcomes(app, pod) == ["DrainTimedOut"]
+            assert ended[app] == ["DrainTimedOut"]
             assert f"{hung.name}: unknown" in app.events(pod, "DrainTimedOut")[0]["message"]
         hung.resume()

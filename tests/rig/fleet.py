@@ -136,22 +136,33 @@ class Replica:
         rows = [line.split(",") for line in self._ask("@1 show stat -1 1 -1", "# pxname").splitlines()]
         return any(row[:1] == [self.dialect.http_frontend] and row[17] == "OPEN" for row in rows)
 
-    def pause(self) -> None:
-        """SIGSTOP HAProxy's master and workers. Every test feels this, so it is for `alone` ones."""
-        self._signal(signal.SIGSTOP)
+    def pause(self, stay_ready: bool = False) -> None:
+        """SIGSTOP HAProxy's master and workers. Every test feels this, so it is for `alone` ones.
+
+        The readiness probe gives up on it some 9 s later. With `stay_ready` only the master stops:
+        drainer hears nothing, while the workers serve clients and the probe.
+        """
+        parents = self._haproxies()
+        for pid, parent in parents.items():
+            if not (stay_ready and parent in parents):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGSTOP)
 
     def resume(self) -> None:
-        self._signal(signal.SIGCONT)
+        for pid in self._haproxies():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
 
-    def _signal(self, number: int) -> None:
-        namespace = os.readlink(self._process() / "ns/pid")
+    def _haproxies(self) -> dict[int, int]:
+        """The pid of each HAProxy process, and of its parent."""
+        namespace, found = os.readlink(self._process() / "ns/pid"), {}
         for process in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
-                if (
-                    os.readlink(process / "ns/pid") == namespace
-                    and (process / "comm").read_text() == "haproxy\n"
-                ):
-                    os.kill(int(process.name), number)
+                if os.readlink(process / "ns/pid") == namespace:
+                    pid, name, _, parent, *_ = (process / "stat").read_text().split()
+                    if name == "(haproxy)":
+                        found[int(pid)] = int(parent)
+        return found
 
     def logs(self) -> str:
         return self.cluster.logs(self.pod, self.pod["metadata"]["namespace"], self._containers[0])
