@@ -6,6 +6,7 @@ are left to the *sweep*, a slow reading of everything. When the watched one lets
 
 import hashlib
 import math
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -125,14 +126,24 @@ class Pace:
 
 
 def share_idle_rate(paces: Collection[Pace]) -> None:
-    """After any sweep, give these replicas their turns at the next idle ones."""
-    large = [pace for pace in paces if pace._need > 1 / len(paces)]
-    # One that needs no more than an even part does not wait behind those that do.
-    small = [pace for pace in paces if large and pace._need <= 1 / len(paces)]
-    for pace in small:
-        pace._turn = 0.0
-    queued, left = large or paces, 1 - sum(pace._need for pace in small)
-    free_at = max((pace.swept + pace._share / left for pace in queued), default=0.0)
-    for pace in sorted(queued, key=lambda pace: pace._due):
+    """After any sweep, give these idle replicas their turns at the next.
+
+    Each gets an even part of the rate, or what it needs if that is less. Those of a size, within a factor
+    of two, pool their parts and queue together, so that no small one waits behind a large one.
+    """
+    queues: dict[int, list[Pace]] = defaultdict(list)
+    parts: dict[int, float] = defaultdict(float)
+    by_need = sorted((pace for pace in paces if pace._share), key=lambda pace: pace._need)
+    for served, pace in enumerate(by_need):
+        _, size = math.frexp(pace._share)
+        queues[size].append(pace)
+        parts[size] += min(pace._need, (1 - sum(parts.values())) / (len(by_need) - served))
+    for size, queue in queues.items():
+        _take_turns(queue, parts[size] / sum(parts.values()))
+
+
+def _take_turns(queue: Collection[Pace], part: float) -> None:
+    free_at = max(pace.swept + pace._share / part for pace in queue)
+    for pace in sorted(queue, key=lambda pace: pace._due):
         pace._turn = max(pace._due, free_at)
-        free_at = pace._turn + pace._share / left
+        free_at = pace._turn + pace._share / part

@@ -146,7 +146,7 @@ class Replicas:
         return spent
 
     def _on_sweep(self, poller: Poller, view: View) -> None:
-        share_idle_rate([each.pace for each in self.pollers.values() if each.view])
+        share_idle_rate([each.pace for each in self.pollers.values() if each.view and not each.orders])
         self.on_reading(poller, view)
 
     def _assign(self, order: Order) -> None:

@@ -4,7 +4,9 @@ import asyncio
 import cProfile
 import gc
 import logging
+import math
 from collections import Counter
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -15,6 +17,7 @@ from drainer.controllers.leader import Leader
 from drainer.controllers.reports import Reports
 from drainer.core.ledger import Ledger
 from drainer.core.servers import Address, Target
+from drainer.haproxy.order import Order
 from drainer.settings import DriftSettings
 from drainer.steps import at_once, next_step
 from tests.simulation.crowd import PODS, Crowd
@@ -75,6 +78,22 @@ def test_more_idle_replicas_cost_no_more_reading_once_the_shared_rate_is_spent(r
             return (sum(replica.sent for replica in crowd.replicas) - before) / 600
 
     assert [run(scene(replicas)) for replicas in (2, 8)] == pytest.approx([5_000, 5_000], rel=0.15)
+
+
+def test_a_replica_that_drains_alone_takes_no_turn_from_the_idle_ones(run, monkeypatch) -> None:
+    monkeypatch.setattr("drainer.core.pace._IDLE_BYTES_A_SECOND", 2_000)
+
+    async def scene(draining: bool) -> int:
+        crowd, swept = Crowd.of(replicas=2, backends=4), Counter[str]()
+        async with crowd.leading():
+            await asyncio.sleep(60)
+            crowd.engine.on_reading = lambda poller, _: swept.update([poller.uid])
+            own = Order("r0", Target(frozenset({"10.9.0.1"})), crowd.engine.clock.now(), math.inf, math.inf)
+            with crowd.engine.following(own) if draining else nullcontext():
+                await asyncio.sleep(120)
+        return swept["r1"]
+
+    assert run(scene(draining=True)) >= run(scene(draining=False)) > 1
 
 
 def test_status_is_gathered_in_steps_and_leaves_out_drains_that_ended_meanwhile(run, monkeypatch) -> None:

@@ -91,11 +91,12 @@ def test_idle_sweeps_take_turns_at_one_rate_which_slows_no_drain(replicas: int, 
         assert {later - at for at, later in pairwise(own)} == {period}
 
 
-def test_a_small_fleet_does_not_wait_behind_a_large_one_and_both_keep_to_the_rate() -> None:
-    sizes = [250_000] * 3 + [5_000_000] * 16
+@pytest.mark.parametrize(("size", "period"), [(1_000, 5), (250_000, 5), (270_000, 5.13), (1_000_000, 19)])
+def test_a_small_fleet_has_its_even_part_beside_a_large_one_and_both_keep_to_the_rate(size, period) -> None:
+    sizes = [size] * 3 + [5_000_000] * 16
     settled = [(at, number) for at, number in idle_sweeps(sizes, 2500) if at > 500]
     small = [at for at, number in settled if number == 0]
-    assert {round(later - at, 6) for at, later in pairwise(small)} == {5}
+    assert {round(later - at, 6) for at, later in pairwise(small)} == {period}
     assert sum(sizes[number] for _, number in settled) / 2000 == pytest.approx(1_000_000, rel=0.01)
 
 
