@@ -76,8 +76,8 @@ def message(commands: Sequence[str]) -> bytes:
 
 
 class Connection:
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
+    def __init__(self, stream: Stream, on_bytes: Callable[[int], None] = lambda _: None) -> None:
+        self._stream, self._on_bytes = stream, on_bytes
         self.master = False
         self.received = 0
         self.stalled = False  # an answer is overdue
@@ -144,4 +144,5 @@ class Connection:
             raise Silent(f"no answer for {SILENCE:.0f}s") from None
         if not data:
             raise HAProxyError("HAProxy closed the connection")
+        self._on_bytes(len(data))
         return data

@@ -21,6 +21,8 @@ from drainer.haproxy.worker import WorkerReader
 from drainer.tasks import SYSTEM_CLOCK, Clock
 
 _LONGEST_POLL = 20.0
+# Overload slows every reading, and the next would be no faster. So each so many bytes earn a second more.
+_SLOWEST_REPLY = 50_000
 # A replica that was read this lately is likely just reloading, and one reload may follow another.
 _LATELY, _RETRIES_IF_LATELY_READ, _RETRIES = 5.0, 12, 2
 # A reply can hang the master once it fills the socket's buffer, which is 208 KiB by default.
@@ -48,6 +50,7 @@ class Replica:
         self._connection: Connection | None = None
         self._read_over: Connection | None = None  # the last reading's
         self._speaking = asyncio.Lock()  # a reload is asked for beside the readings
+        self._limit: asyncio.Timeout | None = None  # of whoever is speaking
         self._workers: dict[int, WorkerReader] = {}
         # The master takes few connections, and one that waits for a frozen worker keeps its place even
         # once closed. So it is kept, by pid, and that worker is asked nothing more until it answers.
@@ -140,9 +143,9 @@ class Replica:
         async with self._speaking:
             keep = False
             try:
-                async with asyncio.timeout(_LONGEST_POLL):
+                async with asyncio.timeout(_LONGEST_POLL) as self._limit:
                     if (connection := self._connection) is None:
-                        connection = self._connection = Connection(await self._link.open())
+                        connection = self._connection = Connection(await self._link.open(), self._extend)
                         await connection.greet()
                         self.master = connection.master
                     yield connection
@@ -150,8 +153,13 @@ class Replica:
             except TimeoutError:
                 raise Silent(f"no complete answer in {_LONGEST_POLL:.0f}s") from None
             finally:
+                self._limit = None
                 if not keep:
                     await self._hang_up()
+
+    def _extend(self, received: int) -> None:
+        if self._limit and (due := self._limit.when()) and not self._limit.expired():
+            self._limit.reschedule(due + received / _SLOWEST_REPLY)
 
     async def _ask(
         self, connection: Connection, pid: int, commands: Sequence[str], sink: Sink | None = None
@@ -186,7 +194,7 @@ class Replica:
         self, main: Connection, pid: int, commands: Sequence[str], sink: Sink | None
     ) -> list[bytes]:
         commands = ["prompt", *commands]
-        connection = Connection(await self._link.open(len(message(commands))))
+        connection = Connection(await self._link.open(len(message(commands))), self._extend)
         try:
             return (await connection.exchange(commands, sink))[1:]
         finally:
