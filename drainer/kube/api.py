@@ -144,6 +144,9 @@ class Exec:
     async def close(self) -> None:
         with suppress(aiohttp.ClientError, OSError):
             await self._socket.close()
+        # The socket keeps its error in a cycle. That error's context would keep a whole failed reading.
+        if error := self._socket.exception():
+            error.__traceback__ = error.__context__ = None
 
 
 class Api:
@@ -164,7 +167,7 @@ class Api:
         self._session = aiohttp.ClientSession(connector=connector, trust_env=not in_cluster)
         # Apart, so that a wave of releases cannot delay the reads that admission waits for.
         self._reads, self._writes = asyncio.Semaphore(16), asyncio.Semaphore(16)
-        # The Lease never waits behind releases, and Events take little room from either.
+        # The Lease never waits behind releases, and no release behind Events.
         self._lanes = {"leases": asyncio.Semaphore(2), "events": asyncio.Semaphore(4)}
         self._probes = asyncio.Semaphore(1)
         self._watches: WeakSet[aiohttp.ClientResponse] = WeakSet()
@@ -188,13 +191,17 @@ class Api:
     def _url(self, at: str, query: Query | Sequence[tuple[str, str]] | None) -> URL:
         return URL(self.server + at, encoded=True).with_query(query)
 
-    def _lane(self, method: str, at: str) -> asyncio.Semaphore:
+    @asynccontextmanager
+    async def _turn(self, method: str, at: str) -> AsyncIterator[None]:
         """A request's timeout starts once it has its turn."""
-        if at == PROBE:
-            return self._probes
         _, _, namespaced = at.partition("/namespaces/")
         resource = "".join(namespaced.split("/")[1:2])
-        return self._lanes.get(resource, self._reads if method == "GET" else self._writes)
+        lane = self._lanes.get(resource, self._reads if method == "GET" else self._writes)
+        async with self._probes if at == PROBE else lane:
+            if (method, resource) == ("POST", "events"):
+                async with self._writes:  # the releases that are queued go first
+                    pass
+            yield
 
     async def request(
         self,
@@ -211,7 +218,7 @@ class Api:
         options = await self._options({"Accept": accept, "Content-Type": content_type})
         options["data"] = None if body is None else json.dumps(body).encode()
         with _transport_errors(self.server):
-            async with self._lane(method, at), asyncio.timeout(timeout):
+            async with self._turn(method, at), asyncio.timeout(timeout):
                 give_up = time.monotonic() + timeout
                 while True:
                     try:

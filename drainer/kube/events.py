@@ -87,8 +87,7 @@ class Events:
                     await asyncio.sleep(error.retry_after or 1)
                     self._waiting.append(event)
                     continue
-                if "being terminated" not in str(error):  # a namespace that is going takes no new objects
-                    self._drop(event, str(error))
+                self._drop(event, str(error))
             event.new.set_result(True)
 
     async def _send(self, event: _Event) -> None:
@@ -110,4 +109,6 @@ class Events:
 
     def _drop(self, event: _Event, why: str) -> None:
         metrics.EVENTS_DROPPED.inc()
-        log.warning("dropping the %s Event of %s: %s", event.reason, event.subject.name, why)
+        # A namespace that is going takes no new objects, which is nobody's fault.
+        level = logging.DEBUG if "being terminated" in why else logging.WARNING
+        log.log(level, "dropping the %s Event of %s: %s", event.reason, event.subject.name, why)

@@ -15,7 +15,7 @@ class Script:
     """Fails each namespace's writes with its statuses in turn."""
 
     def __init__(self, **statuses: list[int]) -> None:
-        self.statuses, self.stored = statuses, []
+        self.statuses, self.stored, self.message = statuses, [], "no"
 
     def wall(self) -> float:
         return 0.0
@@ -23,7 +23,7 @@ class Script:
     async def request(self, _method: str, at: str, body: dict) -> None:
         await asyncio.sleep(0.01)
         if left := self.statuses.get(namespace := at.split("/")[-2]):
-            raise ApiError(left.pop(0), "no")
+            raise ApiError(left.pop(0), self.message)
         self.stored.append(namespace)
 
 
@@ -52,6 +52,13 @@ def test_only_a_failure_that_may_pass_is_tried_again(statuses, new, stored, drop
     api = Script(shop=statuses)
     assert play(api, ["shop"]) == ([new], dropped)
     assert len(api.stored) == stored
+
+
+def test_what_a_terminating_namespace_refuses_is_counted_without_a_warning(caplog) -> None:
+    api = Script(shop=[403])
+    api.message = "unable to create new content in namespace shop because it is being terminated"
+    assert play(api, ["shop"]) == ([True], 1)
+    assert "WARNING" not in caplog.text
 
 
 def test_one_namespace_that_keeps_failing_does_not_block_the_others() -> None:

@@ -56,6 +56,20 @@ def test_a_wave_delays_only_its_own_kind_and_none_times_out_in_the_queue(play, w
     assert alone == 1 and last > 10
 
 
+def test_an_event_goes_after_the_releases_that_are_queued_but_not_after_later_ones(play):
+    async def scene(api):
+        async def wave():
+            return max(await asyncio.gather(*(seconds(api.request("PATCH", POD)) for _ in range(160))))
+
+        earlier = asyncio.create_task(wave())
+        await asyncio.sleep(0.1)
+        event = asyncio.create_task(seconds(api.request("POST", EVENTS, timeout=2)))
+        await asyncio.sleep(0.1)
+        return await asyncio.gather(earlier, event, wave())
+
+    assert play(lambda: asyncio.sleep(1), scene) == [10, 11, 20]
+
+
 def refusing_once(retry_after):
     refusals = [ApiError(429, "too many requests", retry_after)]
 
