@@ -16,6 +16,7 @@ from drainer.controllers.world import World
 from drainer.core import drain, names
 from drainer.core.drain import Outcome, Release, Start, Terms, Wait
 from drainer.core.holds import DELETION_FOLLOWS
+from drainer.core.pace import stretch
 from drainer.core.pod import Pod
 from drainer.core.policy import Policy, amend
 from drainer.haproxy.order import Order
@@ -126,27 +127,27 @@ class Drains:
         return False
 
     async def _drain(self, pod: Pod) -> None:
-        active = await self._prepare(pod)
-        self.unreleased += 1
-        try:
-            release = await self._hold(active)
-        finally:
-            self.unreleased -= 1
+        release, deadline = await self._hold(await self._prepare(pod))
         await self._while(pod, lambda now: now.has_finalizer and drain.is_same_drain(pod, now), 5)
         if pod.arming and release.outcome is Outcome.DRAINED:
             expected = pod.arming.grace + _STOP_MARGIN
-            spare = active.terms.deadline - self._clock.now() > _STOP_MARGIN
+            spare = deadline - self._clock.now() > _STOP_MARGIN
             if spare and await self._while(pod, lambda now: bool(now.running), expected):
                 await self._outcomes.outlived(pod, expected)
 
-    async def _hold(self, active: Drain) -> Release:
-        release, trial = self._verdict(active), self._releases.foresee(active.pod)
-        if isinstance(release, Wait):
-            release = await self._wait(active)
-        elif not trial.done():
-            await asyncio.wait([trial], timeout=_RECORD_FIRST)
-        await self._end(active, release, doubtful=trial.done() and trial.result())
-        return release
+    async def _hold(self, active: Drain) -> tuple[Release, float]:
+        """Also returns the deadline. Nothing else of the drain is kept while its pod stops."""
+        self.unreleased += 1
+        try:
+            release, trial = self._verdict(active), self._releases.foresee(active.pod)
+            if isinstance(release, Wait):
+                release = await self._wait(active)
+            elif not trial.done():
+                await asyncio.wait([trial], timeout=_RECORD_FIRST)
+            await self._end(active, release, doubtful=trial.done() and trial.result())
+        finally:
+            self.unreleased -= 1
+        return release, active.terms.deadline
 
     async def _end(self, active: Drain, release: Release, *, doubtful: bool) -> None:
         """The outcome goes on record first, so that a leader that dies between the two leaves exactly one.
@@ -217,7 +218,7 @@ class Drains:
             if policy != active.policy:
                 active.policy = policy
                 active.order.changed.set()
-            await asyncio.sleep(1)
+            await asyncio.sleep(stretch(len(self.active)))
 
     def _verdict(self, active: Drain) -> Release | Wait:
         pod, order = self._pods.items.get(active.pod.uid), active.order

@@ -24,7 +24,7 @@ from drainer.tasks import race
 from drainer.telemetry import metrics
 
 _MOST_SERIES = 100
-_BACKENDS_A_STEP = 250
+_BACKENDS_A_STEP = 100
 
 
 def interval(settings: DriftSettings) -> float:
@@ -137,7 +137,7 @@ class Drift:
         for labels in islice(series, _MOST_SERIES):
             metrics.DRIFT.labels(*labels).set(1)
 
-    def _on_reading(self, poller: Poller, view: View) -> None:
+    def _on_reading(self, poller: Poller, view: View) -> Work[None]:
         pod = self._fleets.members.get(poller.uid)
         if pod is None or pod.terminating or not self._world.current:
             self.findings.pop(poller.uid, None)
@@ -146,7 +146,11 @@ class Drift:
         if time.time() - findings.checked_at < interval(self._settings) / 2:
             return
         findings.checked_at = time.time()
-        differences = [d for comparison in self.comparisons(poller) for d in comparison.differences]
+        differences = []
+        for number, judged in enumerate(self._judge(poller), 1):
+            if number % _BACKENDS_A_STEP == 0:
+                yield
+            differences += judged.differences if isinstance(judged, Comparison) else []
         known = set(findings.lasting)
         findings.lasting = findings.clocks.lasting(differences, view.at, self._settings.after)
         grouped: dict[str, list[Difference]] = defaultdict(list)

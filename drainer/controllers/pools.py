@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Mapping
 
 from drainer.core import names
+from drainer.core.pace import stretch
 from drainer.core.pod import Pod
 from drainer.core.pools import AFTER_A_FAILURE, held_by_pools, next_reload
 from drainer.core.track import count
@@ -33,7 +34,7 @@ class Pools:
                     failed = await self._reload(pollers[uid], reports)
                     last[uid] = self._clock.now() + failed * AFTER_A_FAILURE
                 else:
-                    await asyncio.sleep(0.2)
+                    await asyncio.sleep(0.2 * stretch(max(map(len, tracks.values()), default=0)))
 
     async def _reload(self, poller: Poller, reports: asyncio.TaskGroup) -> bool:
         """True if it failed."""

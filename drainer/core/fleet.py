@@ -9,6 +9,8 @@ from typing import NamedTuple
 from drainer.core.pod import Pod
 from drainer.core.report import UNLISTED
 
+UNROUTED = "its fleet had no backend for this pod when last read, and no Ingress has changed since"
+
 
 class Relief(Enum):
     """Who takes a replica's clients if it goes."""
@@ -90,7 +92,7 @@ def excuse(
     if namespaces and namespace is not None and namespace not in namespaces:
         return f"its fleet does not route to namespace {namespace}"
     if unrouted:
-        return "its fleet had no backend for this pod when last read, and no Ingress has changed since"
+        return UNROUTED
     if standing.unready_since == -math.inf:
         return "it has never been ready"
     # An unready replica may serve for long, as in its own drain. One that answered lately is not dead.

@@ -30,6 +30,12 @@ _DELAY_A_DRAIN, _WHOLE_DELAY_A_DRAIN, _LONGEST_IN_A_CROWD = 0.0025, 0.01, 5.0
 _SWEEP_A_DRAIN = 0.025
 # Two readings must be apart to be two samples. With many drains, a longer pause lets them share readings.
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_A_DRAIN = 0.02, 0.1, 0.0005
+_MOST_STRETCH = 5
+
+
+def stretch(drains: int) -> float:
+    """How many times longer to pause between looks at every drain, so that a crowd's cost little more."""
+    return min(max(drains / _CROWD, 1), _MOST_STRETCH)
 
 
 def rest(drains: int) -> float:

@@ -11,7 +11,7 @@ from typing import NoReturn, TypeVar
 
 from drainer.core.agenda import Agenda, Turn, next_reading
 from drainer.core.endpoints import Endpoints
-from drainer.core.fleet import Standing, excuse
+from drainer.core.fleet import UNROUTED, Standing, excuse
 from drainer.core.handover import Duty, Handover, Inflow
 from drainer.core.pace import Pace, rest
 from drainer.core.plan import Charge, Placement, Plan, Pods, plan_in_steps
@@ -25,7 +25,7 @@ from drainer.haproxy.order import Cluster, Order
 from drainer.haproxy.protocol import HAProxyError
 from drainer.haproxy.replica import Replica
 from drainer.settings import FleetSettings
-from drainer.steps import in_steps, next_step
+from drainer.steps import Work, in_steps, next_step
 from drainer.tasks import SYSTEM_CLOCK, Clock, race
 from drainer.telemetry import metrics
 
@@ -51,7 +51,7 @@ class Poller:
         read_only: bool,
         claims_for: Callable[[Collection[Order]], set[Claim]],
         on_unwatched: Callable[[Order], None],
-        on_reading: Callable[["Poller", View], None],
+        on_reading: Callable[["Poller", View], Work[None] | None],
         endpoints: Endpoints | None = None,
         clock: Clock = SYSTEM_CLOCK,
     ) -> None:
@@ -103,11 +103,11 @@ class Poller:
 
     def stand(self, standing: Standing) -> None:
         """Take in how the replica stands in its fleet."""
-        if standing != self._standing:
-            self._standing = standing
+        before, self._standing = self._standing, standing
+        if standing.unready_since != before.unready_since:
             for order, track in self.orders.items():
-                if track.sessions is None:
-                    self._give_up(order, track)
+                if track.sessions is None:  # where its fleet routes is costly to tell, and has not changed
+                    self._give_up(order, track, unrouted=track.excused == UNROUTED)
 
     async def run(self) -> NoReturn:
         """Whatever needs the API server runs beside the readings, so that it can delay none."""
@@ -165,7 +165,8 @@ class Poller:
             await self._write(view, turn)
         if turn.sweep:
             self._inflow.see(view.at, view.accepted(self._agenda.internal))
-            self._on_reading(self, view)
+            for _ in self._on_reading(self, view) or ():
+                await next_step()
         if turn.routine:
             self.pace.took(turn.at, self._clock.now(), len(self.orders))
 
@@ -186,6 +187,7 @@ class Poller:
                 view, turn.reading.internal, order.close_at, duty=duty, cutoff=cutoff, old_by=old_by
             )
         if track.clear_since and order.clear:
+            self._agenda.asked.pop(order, None)  # it asks again, if this reading was not enough
             order.changed.set()
 
     async def _lose(self, reason: str, since: float) -> None:
@@ -201,16 +203,15 @@ class Poller:
                 if track := self.orders.get(order):
                     self._give_up(order, track)
 
-    def _give_up(self, order: Order, track: Track) -> None:
+    def _give_up(self, order: Order, track: Track, *, unrouted: bool | None = None) -> None:
         """Tell a track that the replica cannot be read, if that is so."""
         if not self._failure:
             return
         namespace, timeout = None if order.own else order.namespace, order.deadline - order.start
         wall, now = self._clock.wall(), self._clock.now()
         silent_for, namespaces = now - self._read_at, self.settings.namespaces
-        if why := excuse(
-            self._standing, namespaces, namespace, timeout, wall, silent_for, self.avoids(order)
-        ):
+        unrouted = self.avoids(order) if unrouted is None else unrouted
+        if why := excuse(self._standing, namespaces, namespace, timeout, wall, silent_for, unrouted):
             track.excuse(now, why)
             order.changed.set()
         else:

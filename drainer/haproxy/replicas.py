@@ -15,6 +15,7 @@ from drainer.haproxy.poller import Poller
 from drainer.haproxy.protocol import HAProxyError
 from drainer.haproxy.replica import Replica
 from drainer.settings import FleetSettings
+from drainer.steps import Work
 from drainer.tasks import SYSTEM_CLOCK, Clock
 
 # A claim outlives its last use by this, for the EndpointSlices to catch up with a slot's new owner.
@@ -36,7 +37,7 @@ class Replicas:
         self.clock = clock
         self.pollers: dict[str, Poller] = {}
         self.gaps: list[str] = []  # why there may be replicas that are not here
-        self.on_reading: Callable[[Poller, View], None] = lambda *_: None
+        self.on_reading: Callable[[Poller, View], Work[None] | None] = lambda *_: None
         self._tasks, self._cluster, self._idle, self._read_only = tasks, cluster, idle, read_only
         self._running: dict[str, asyncio.Task[None]] = {}
         self._orders: dict[Order, None] = {}
@@ -145,9 +146,9 @@ class Replicas:
                 spent.add(claim)
         return spent
 
-    def _on_sweep(self, poller: Poller, view: View) -> None:
+    def _on_sweep(self, poller: Poller, view: View) -> Work[None] | None:
         share_idle_rate([each.pace for each in self.pollers.values() if each.view and not each.orders])
-        self.on_reading(poller, view)
+        return self.on_reading(poller, view)
 
     def _assign(self, order: Order) -> None:
         if order.uid in self.pollers and not order.own:

@@ -15,12 +15,18 @@ import pytest
 from drainer.controllers.drift import Drift
 from drainer.controllers.leader import Leader
 from drainer.controllers.reports import Reports
+from drainer.core.agenda import Reading
 from drainer.core.ledger import Ledger
+from drainer.core.pod import Pod
 from drainer.core.servers import Address, Target
 from drainer.haproxy.order import Order
+from drainer.haproxy.poller import Poller
+from drainer.haproxy.protocol import HAProxyError
+from drainer.haproxy.replica import Replica
 from drainer.settings import DriftSettings
 from drainer.steps import at_once, next_step
-from tests.simulation.crowd import PODS, Crowd
+from drainer.tasks import Clock
+from tests.simulation.crowd import PODS, Crowd, Large
 from tests.simulation.loop import VirtualLoop
 
 
@@ -55,6 +61,47 @@ def test_more_drains_than_are_dealt_with_at_a_time_all_end_in_time_and_none_earl
     crowd = run(scene())
     assert +crowd.outcomes == Counter(drained=24, events=48)
     assert crowd.slowest < 3
+
+
+def test_a_release_that_waits_for_a_slow_reading_causes_no_second_one(run, monkeypatch) -> None:
+    monkeypatch.setattr("tests.simulation.crowd._BYTES_A_SECOND", 200_000)
+    confirmed, observe = Counter[str](), Poller._observe
+
+    def counting(poller, view, turn, order, reuse) -> None:
+        confirmed[poller.uid, order.uid] += order in turn.covered
+        observe(poller, view, turn, order, reuse)
+
+    async def scene() -> None:
+        crowd = Crowd.of(replicas=3, backends=2)
+        async with crowd.leading():
+            await crowd.wave(deleting=0, hold=4, spread=0)
+
+    monkeypatch.setattr(Poller, "_observe", counting)
+    run(scene())
+    assert list(confirmed.values()) == [1] * 24
+
+
+async def read_slowly(monkeypatch, bytes_a_second: int) -> tuple[float, str]:
+    """How long one whole reading of a large replica took, and why it failed."""
+    monkeypatch.setattr("tests.simulation.crowd._BYTES_A_SECOND", bytes_a_second)
+    monkeypatch.setattr("tests.simulation.crowd._FRAME", bytes_a_second)
+    loop = asyncio.get_running_loop()
+    began, replica = loop.time(), Replica("r0", Large("r0", 300), Clock(loop.time))
+    try:
+        await replica.take(Reading(whole=True))
+    except HAProxyError as error:
+        return loop.time() - began, str(error)
+    return loop.time() - began, ""
+
+
+def test_a_reading_that_overload_slows_is_finished_while_its_reply_keeps_coming(run, monkeypatch) -> None:
+    seconds, failure = run(read_slowly(monkeypatch, 60_000))
+    assert (failure, seconds > 30) == ("", True)
+
+
+def test_a_reply_that_only_trickles_is_given_up(run, monkeypatch) -> None:
+    seconds, failure = run(read_slowly(monkeypatch, 1_000))
+    assert failure.startswith("no complete answer") and seconds < 21
 
 
 def test_a_ledger_keeps_no_slot_that_no_pod_has_had(run) -> None:
@@ -155,6 +202,42 @@ def test_drift_names_a_replica_that_it_left_out_though_it_recovers_before_the_re
             return at_once(report).unreachable
 
     assert run(scene()) == ["r0"]
+
+
+def test_a_sweep_is_compared_in_steps(run, monkeypatch) -> None:
+    monkeypatch.setattr("drainer.controllers.drift._BACKENDS_A_STEP", 2)
+
+    async def scene() -> int:
+        crowd = Crowd.of(replicas=1, backends=6)
+        async with crowd.leading():
+            fleets, poller = (
+                SimpleNamespace(members={"r0": Pod("edge", "r0", "r0")}),
+                crowd.engine.pollers["r0"],
+            )
+            check = Drift(DriftSettings(), crowd.world, fleets, crowd.engine, None)
+            return len(list(check._on_reading(poller, poller.view)))
+
+    assert run(scene()) == 3
+
+
+def test_a_released_pod_that_is_slow_to_stop_keeps_nothing_of_its_drain(run, monkeypatch) -> None:
+    monkeypatch.setattr(Crowd, "_replace", lambda *_: None)
+
+    def orders() -> int:
+        gc.collect()
+        return sum(type(thing) is Order for thing in gc.get_objects())
+
+    async def scene() -> list[int]:
+        crowd, before = Crowd.of(replicas=1, backends=1), orders()
+        async with crowd.leading():
+            wave = asyncio.create_task(crowd.wave(deleting=0, hold=3, spread=0))
+            await asyncio.sleep(2)
+            draining = orders() - before
+            await asyncio.sleep(15)
+            wave.cancel()
+            return [draining, crowd.outcomes["drained"], orders() - before]
+
+    assert run(scene()) == [4, 4, 0]
 
 
 async def test_a_report_is_withheld_if_the_lease_is_lost_while_it_is_gathered() -> None:

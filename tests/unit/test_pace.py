@@ -5,7 +5,7 @@ from itertools import pairwise, permutations
 
 import pytest
 
-from drainer.core.pace import Pace, Watch, rest, share_idle_rate
+from drainer.core.pace import Pace, Watch, rest, share_idle_rate, stretch
 from drainer.core.track import FrontTrack, ServerTrack
 
 
@@ -118,6 +118,10 @@ def test_only_large_readings_for_a_crowd_are_seconds_apart(drains: int, size: in
     pace = Pace(idle=5.0)
     pace.read_routinely(0.0, size, whole=False, drains=drains)
     assert pace.routine_at == pause
+
+
+def test_only_a_crowd_is_looked_over_less_often_and_within_a_limit() -> None:
+    assert [stretch(drains) for drains in (0, 200, 600, 10**6)] == [1, 1, 3, 5]
 
 
 def test_a_crowd_spaces_out_only_a_large_replicas_sweeps() -> None:
