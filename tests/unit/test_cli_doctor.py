@@ -63,7 +63,7 @@ async def test_a_new_leader_is_given_a_while_to_try_each_replica(monkeypatch, pa
     monkeypatch.setattr(Installation, "ask", ask)
     monkeypatch.setattr("drainer.cli.installation._FIRST_READINGS", patience)
     (finding,) = fleets.judge_replicas(await Installation(*[None] * 5).settled_status(), 1)
-    assert says in finding.message
+    assert says in finding.message and "selector" not in finding.fix
 
 
 def test_a_fix_of_several_lines_stays_aligned():

@@ -13,7 +13,7 @@ from drainer.cli.doctor.findings import Finding, failure, ok, skipped, warning
 from drainer.cli.installation import Installation
 from drainer.cli.output import some
 from drainer.core.duration import format_duration
-from drainer.core.report import StatusReport
+from drainer.core.report import UNLISTED, StatusReport
 from drainer.core.track import count
 from drainer.haproxy.connection import Connection
 from drainer.haproxy.links import ExecLink
@@ -84,7 +84,9 @@ def judge_fleets(configured: int, others: Collection[dict[str, str]]) -> Finding
 
 def judge_replicas(report: StatusReport, configured: int) -> Iterator[Finding]:
     for gap in report.gaps if configured else ():
-        yield failure("replicas", gap, "correct that fleet's namespace or selector in haproxy.fleets")
+        unlisted = "see in the leader's log why it cannot watch that namespace's pods"
+        wrong = "correct that fleet's namespace or selector in haproxy.fleets"
+        yield failure("replicas", gap, unlisted if gap.endswith(UNLISTED) else wrong)
     for replica in report.replicas:
         if not replica.reachable:
             fix = next(
