@@ -349,7 +349,27 @@ def test_each_fault_fires_its_own_alert_and_no_other(everything, change, alert, 
         "eval_time": "80m",
         "exp_samples": [{"labels": f'{{alertname="{alert}"}}', "value": 1}] if alert else [],
     }
-    case = {"interval": "1m", "input_series": series, "promql_expr_test": [firing]}
+    check_rules(everything, tmp_path, {"input_series": series, "promql_expr_test": [firing]})
+
+
+def test_the_alert_for_a_refused_release_quotes_the_refusal(everything, tmp_path):
+    said = "policy p denied request"
+    series = {"series": f'drainer_releases_refused{{job="drainer",namespace="ops",refusal="{said}"}}'}
+    alert = {
+        "exp_labels": {"refusal": said, "severity": "critical"},
+        "exp_annotations": {
+            "summary": "Pods stay Terminating, as drainer may not remove their finalizer.",
+            "description": f"Let drainer update pods. The API server says: {said}",
+        },
+    }
+    firing = {"alertname": "DrainerReleaseRefused", "eval_time": "5m", "exp_alerts": [alert]}
+    check_rules(
+        everything, tmp_path, {"input_series": [series | {"values": "2x9"}], "alert_rule_test": [firing]}
+    )
+
+
+def check_rules(everything, tmp_path, case):
+    case = {"interval": "1m", **case}
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump(everything["PrometheusRule", "drainer"]["spec"]))
     (tmp_path / "test.yaml").write_text(yaml.safe_dump({"rule_files": ["rules.yaml"], "tests": [case]}))
     assert "SUCCESS" in run(program("promtool"), "test", "rules", tmp_path / "test.yaml").stdout

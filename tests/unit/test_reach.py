@@ -1,10 +1,16 @@
 """What a dry run through the API server says about the webhooks."""
 
+import asyncio
+from contextlib import suppress
+
 import pytest
 
 from drainer.cli.doctor.admission import judge_reach
+from drainer.controllers.reach import Reach
 from drainer.core.reach import ARMING, PROBE, Cause, Registration, judge
 from drainer.core.report import StatusReport
+from drainer.tasks import Clock
+from tests.simulation.loop import VirtualLoop
 
 
 def registration(**changes):
@@ -43,3 +49,16 @@ def test_each_fault_gets_its_likely_cause(found, answered, seconds, cause, says)
     )
     finding = judge_reach(StatusReport.model_validate_json(sent).webhooks)
     assert finding.level == ("skipped" if cause is Cause.UNTESTED else "failure")
+
+
+def test_the_dry_run_is_repeated_with_nothing_to_prompt_it(monkeypatch):
+    loop, calls = VirtualLoop(), []
+
+    async def probe(*_):
+        calls.append(round(loop.time()))
+
+    monkeypatch.setattr("drainer.controllers.reach.probe", probe)
+    with suppress(TimeoutError):
+        loop.run_until_complete(asyncio.wait_for(Reach(None, 10250, Clock(loop.time))._loop(), 70))
+    loop.close()
+    assert calls == [0, 30, 60]
