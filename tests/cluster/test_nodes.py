@@ -1,10 +1,10 @@
-"""Pods and replicas on two nodes, of which one is drained, and then lost."""
+"""Pods and replicas on two nodes, of which one is drained, cut off, and then lost."""
 
 import time
 
 import pytest
 
-from tests.cluster.checks import SURGE, assert_held, outcomes
+from tests.cluster.checks import FINALIZER, PROMPTLY, SURGE, assert_held, outcomes
 from tests.cluster.traffic import STEADY
 from tests.rig.config import NODE_NAME
 from tests.rig.kube import is_ready, name_of
@@ -28,7 +28,7 @@ def request_to(app, node, seconds):
     return wait_for(lambda: (r := app.request(seconds)).pod in there and r, f"a request to reach {node}")
 
 
-def test_a_rollout_a_node_drain_and_a_lost_node(make_app, cluster, fleet, jm_fleet, ns):
+def test_a_rollout_a_node_drain_a_cut_and_a_lost_node(make_app, cluster, fleet, jm_fleet, ns):
     app, control, brief, stranded = (make_app(n, fleets=[fleet]) for n in ("app", "control", "brief", "lost"))
     with second_node(cluster) as node:
         there = TOLERATION | {"nodeName": node.name}
@@ -55,6 +55,15 @@ def test_a_rollout_a_node_drain_and_a_lost_node(make_app, cluster, fleet, jm_fle
         assert not load.result.failures
         assert_held(app, held)
         assert not cut.result().ok
+
+        # The app answers while the replica is cut off, and no other replica has a session.
+        held = app.request(1, via=across)
+        node.cut()
+        cluster.delete("pod", held.pod, ns)
+        time.sleep(2.5)
+        assert cluster.get("pod", held.pod, ns)["metadata"].get("finalizers") == [FINALIZER]
+        node.reconnect()
+        assert_held(app, held, within=PROMPTLY + 7)  # TCP's pauses double, so the answer may be that late
 
         # While Kubernetes takes the replica for ready, it may well be serving.
         node.kill()

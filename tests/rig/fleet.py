@@ -142,16 +142,17 @@ class Replica:
         The readiness probe gives up on it some 9 s later. With `stay_ready` only the master stops:
         drainer hears nothing, while the workers serve clients and the probe.
         """
-        parents = self._haproxies()
-        for pid, parent in parents.items():
-            if not (stay_ready and parent in parents):
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGSTOP)
+        self._signal(signal.SIGSTOP, master_only=stay_ready)
 
     def resume(self) -> None:
-        for pid in self._haproxies():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGCONT)
+        self._signal(signal.SIGCONT)
+
+    def _signal(self, number: int, master_only: bool = False) -> None:
+        parents = self._haproxies()
+        for pid, parent in parents.items():
+            if not (master_only and parent in parents):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
 
     def _haproxies(self) -> dict[int, int]:
         """The pid of each HAProxy process, and of its parent."""

@@ -50,6 +50,9 @@ class SecondNode:
         """All keeps running, and no packet comes or goes."""
         run("ip", "link", "set", self.name, "nomaster", check=False)
 
+    def reconnect(self) -> None:
+        run("ip", "link", "set", self.name, "master", "cni0")
+
     def kill(self) -> None:
         """As a loss of power does, with no connection closed."""
         self.cut()
