@@ -141,7 +141,7 @@ class Replica:
     @asynccontextmanager
     async def _connected(self) -> AsyncIterator[Connection]:
         async with self._speaking:
-            keep = False
+            keep, began = False, self._clock.now()
             try:
                 async with asyncio.timeout(_LONGEST_POLL) as self._limit:
                     if (connection := self._connection) is None:
@@ -151,7 +151,7 @@ class Replica:
                     yield connection
                 keep = self.master  # on a stats socket it would keep an old worker alive
             except TimeoutError:
-                raise Silent(f"no complete answer in {_LONGEST_POLL:.0f}s") from None
+                raise Silent(f"no complete answer in {self._clock.now() - began:.0f}s") from None
             finally:
                 self._limit = None
                 if not keep:

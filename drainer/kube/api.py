@@ -191,17 +191,18 @@ class Api:
     def _url(self, at: str, query: Query | Sequence[tuple[str, str]] | None) -> URL:
         return URL(self.server + at, encoded=True).with_query(query)
 
-    @asynccontextmanager
-    async def _turn(self, method: str, at: str) -> AsyncIterator[None]:
+    def _lane(self, method: str, at: str) -> asyncio.Semaphore:
         """A request's timeout starts once it has its turn."""
+        if at == PROBE:
+            return self._probes
         _, _, namespaced = at.partition("/namespaces/")
         resource = "".join(namespaced.split("/")[1:2])
-        lane = self._lanes.get(resource, self._reads if method == "GET" else self._writes)
-        async with self._probes if at == PROBE else lane:
-            if (method, resource) == ("POST", "events"):
-                async with self._writes:  # the releases that are queued go first
-                    pass
-            yield
+        return self._lanes.get(resource, self._reads if method == "GET" else self._writes)
+
+    async def after_releases(self) -> None:
+        """Wait until the writes that are queued now have been sent."""
+        async with self._writes:
+            pass
 
     async def request(
         self,
@@ -218,7 +219,7 @@ class Api:
         options = await self._options({"Accept": accept, "Content-Type": content_type})
         options["data"] = None if body is None else json.dumps(body).encode()
         with _transport_errors(self.server):
-            async with self._turn(method, at), asyncio.timeout(timeout):
+            async with self._lane(method, at), asyncio.timeout(timeout):
                 give_up = time.monotonic() + timeout
                 while True:
                     try:

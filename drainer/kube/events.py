@@ -46,11 +46,12 @@ class _Event:
 
 
 class Events:
-    """They wait in a bounded queue, and are tried again while the API server is busy or away."""
+    """They wait in a bounded queue, behind releases, and are tried again while the API server is busy."""
 
     def __init__(self, api: Api, instance: str) -> None:
         self._api, self._instance = api, instance
         self._waiting: deque[_Event] = deque()
+        self._admitted = 0  # of those waiting, how many have let the releases go first
         self._senders: set[asyncio.Task[None]] = set()
 
     async def record(
@@ -75,7 +76,11 @@ class Events:
 
     async def _send_all(self) -> None:
         while self._waiting:
-            event = self._waiting.popleft()
+            if not self._admitted:  # all at once, as releases that are refused never stop coming
+                await self._api.after_releases()
+                self._admitted = self._admitted or len(self._waiting)
+                continue
+            event, self._admitted = self._waiting.popleft(), self._admitted - 1
             try:
                 await self._send(event)
             except ApiError as error:

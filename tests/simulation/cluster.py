@@ -169,6 +169,9 @@ class Cluster:
         meta = {"uid": "app", "annotations": annotations, "labels": {}}
         return Object.model_construct(metadata=Meta.model_construct(**meta))
 
+    async def after_releases(self) -> None:
+        """No write queues here."""
+
     async def request(self, method: str, at: str, *, body: dict, query: dict | None = None, **_) -> bytes:
         """A write lands after its delay, even if its leader has died."""
         resource, *name = at.split("/")[5:]

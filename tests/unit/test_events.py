@@ -20,6 +20,9 @@ class Script:
     def wall(self) -> float:
         return 0.0
 
+    async def after_releases(self) -> None:
+        pass
+
     async def request(self, _method: str, at: str, body: dict) -> None:
         await asyncio.sleep(0.01)
         if left := self.statuses.get(namespace := at.split("/")[-2]):

@@ -7,6 +7,7 @@ import pytest
 from kubernetes.aio.client import Configuration
 
 from drainer.kube.api import Api, ApiError, path
+from drainer.kube.events import Events, Subject
 from tests.simulation.loop import VirtualLoop
 
 POD, EVENTS, LEASE = path("pods", "shop", "a"), path("events", "shop"), path("leases", "drainer", "drainer")
@@ -56,18 +57,30 @@ def test_a_wave_delays_only_its_own_kind_and_none_times_out_in_the_queue(play, w
     assert alone == 1 and last > 10
 
 
-def test_an_event_goes_after_the_releases_that_are_queued_but_not_after_later_ones(play):
+def test_events_go_after_the_releases_that_are_queued_though_more_keep_coming(play):
     async def scene(api):
-        async def wave():
-            return max(await asyncio.gather(*(seconds(api.request("PATCH", POD)) for _ in range(160))))
+        stored, request, events = [], api.request, Events(api, "test")
 
-        earlier = asyncio.create_task(wave())
-        await asyncio.sleep(0.1)
-        event = asyncio.create_task(seconds(api.request("POST", EVENTS, timeout=2)))
-        await asyncio.sleep(0.1)
-        return await asyncio.gather(earlier, event, wave())
+        async def noting(method, at, **options):
+            await request(method, at, **options)
+            if at == EVENTS:
+                stored.append(round(asyncio.get_running_loop().time()))
 
-    assert play(lambda: asyncio.sleep(1), scene) == [10, 11, 20]
+        async def refused():
+            while len(stored) < 40:
+                await api.request("PATCH", POD)
+
+        api.request, api.wall = noting, lambda: 0.0
+        releases = asyncio.gather(*(refused() for _ in range(160)))
+        await asyncio.sleep(0.1)
+        await asyncio.gather(
+            *(events.record(Subject("Pod", "shop", "a", "1"), "", "", once=n) for n in range(40))
+        )
+        await releases
+        return stored[0], stored[-1]
+
+    # 160 releases take 10 s, and 40 Events as long.
+    assert play(lambda: asyncio.sleep(1), scene) == (11, 20)
 
 
 def refusing_once(retry_after):
